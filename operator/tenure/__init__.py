@@ -1,0 +1,1 @@
+"""One leader for any Kubernetes workload."""

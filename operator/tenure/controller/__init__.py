@@ -1,0 +1,1 @@
+"""The operator. It never decides who leads."""

@@ -1,0 +1,1 @@
+"""The lease: its records, its state machine and the driver that runs it on a store."""

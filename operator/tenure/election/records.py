@@ -1,0 +1,148 @@
+"""The values under a group's keys: JSON, each with a format number.
+
+Readers skip fields that they do not know, so adding one with a default needs no new format.
+"""
+
+from enum import StrEnum
+from typing import TypeVar
+
+import msgspec
+
+from tenure.names import DEFAULT_ELECTION, DEFAULT_PRIORITY
+
+FORMAT = 1
+DEFAULT_LEASE_MS = 2000
+
+
+class BadValue(ValueError):
+    """A stored value is damaged, or was written by a newer release."""
+
+
+class Part(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
+    pass
+
+
+class Value(Part, frozen=True, kw_only=True):
+    format: int = FORMAT
+
+
+V = TypeVar("V", bound=Value)
+
+
+def encode(value: Value) -> bytes:
+    return msgspec.json.encode(value)
+
+
+def decode(data: bytes, kind: type[V]) -> V:
+    try:
+        value = msgspec.json.decode(data, type=kind)
+    except (msgspec.MsgspecError, UnicodeError) as error:
+        raise BadValue(f"the stored {kind.__name__.lower()} cannot be read: {error}") from error
+    if value.format != FORMAT:
+        raise BadValue(f"the stored {kind.__name__.lower()} has format {value.format}; this release reads {FORMAT}")
+    return value
+
+
+class State(StrEnum):
+    HELD = "held"
+    RELEASED = "released"
+    CLOSED = "closed"
+
+
+class Holder(Part, frozen=True, kw_only=True):
+    uid: str
+    name: str
+    nonce: str  # of one agent process
+    address: str = ""
+    forward_port: int = 0
+
+
+class Record(Value, frozen=True, kw_only=True):
+    """An election's `@record`, and its `@tenure`."""
+
+    state: State
+    token: int
+    lease_ms: int
+    holder: Holder | None = None  # stays after a release or a close, to say whose tenure ended
+    successor: str = ""  # the UID that alone may take a released record, for a short while
+    # The rest is for people. No decision rests on it.
+    cause: str = ""  # why the last tenure ended: this one if it is released, else the one before
+    at_ms: int = 0  # when the record took this state, in Unix time
+    gap_ms: int = 0  # before this tenure: the time since the release, or since the last renewal
+
+
+class Transfer(Value, frozen=True, kw_only=True):
+    token: int  # of the tenure to end, so that the request cannot replay
+    to: str = ""  # a member's UID
+
+
+class Presence(Value, frozen=True, kw_only=True):
+    """Written when it changes, so it outlives an agent that dies. A hint, never a ground for safety."""
+
+    uid: str
+    version: str  # the agent's release
+    barred: str = ""  # why the member cannot lead; empty if it can
+
+
+class Member(Part, frozen=True, kw_only=True):
+    uid: str
+    name: str
+    address: str = ""
+    priority: int = DEFAULT_PRIORITY
+    terminating: bool = False
+    containers_running: bool = True  # the app's, as the kubelet last reported
+    outdated: bool = False  # a rollout has yet to replace it
+
+
+class Health(Part, frozen=True, kw_only=True):
+    port: int | str  # a number, or the name of a container port
+    path: str | None = None  # None: a TCP connect
+    period_ms: int = 1000
+    timeout_ms: int = 1000
+    failure_threshold: int = 3
+
+
+class Declared(Part, frozen=True, kw_only=True):
+    """An election that every member takes part in."""
+
+    name: str
+    curator_latch: str = ""
+
+
+class Job(Part, frozen=True, kw_only=True):
+    name: str
+    schedule: str
+    path: str
+    port: int | str
+    time_zone: str = "UTC"
+    election: str = DEFAULT_ELECTION
+    timeout_ms: int = 60_000
+    starting_deadline_ms: int | None = None
+
+
+class Roster(Value, frozen=True, kw_only=True):
+    members: tuple[Member, ...] = ()
+    lease_ms: int = DEFAULT_LEASE_MS
+    largest_lease_ms: int = DEFAULT_LEASE_MS  # that the group has ever used
+    token_floor: int = 0  # the largest token that the operator knew when it made this key
+    closed: bool = False  # the group is being deleted; never undone
+    drain_timeout_ms: int = 2000
+    health: Health | None = None
+    elections: tuple[Declared, ...] = (Declared(name=DEFAULT_ELECTION),)
+    jobs: tuple[Job, ...] = ()
+
+    def member(self, uid: str) -> Member | None:
+        return next((member for member in self.members if member.uid == uid), None)
+
+
+class Checkpoint(Value, frozen=True, kw_only=True):
+    """How far a job has come. Times are Unix ms."""
+
+    done_through_ms: int  # no scheduled time up to this one fires again
+    last_scheduled_ms: int = 0
+    last_finished_ms: int = 0
+    last_succeeded: bool = False
+    last_result: str = ""  # such as "HTTP 200" or "timed out after 60s"
+    last_member: str = ""
+    missed: int = 0  # scheduled times that passed their starting deadline
+    last_missed_ms: int = 0

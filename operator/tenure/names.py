@@ -1,0 +1,39 @@
+"""Labels, annotations, ports and object names that more than one part relies on."""
+
+DEFAULT_ELECTION = "main"
+DEFAULT_PRIORITY = 100
+
+GROUP_LABEL = "tenure.dev/group"
+ENSEMBLE_LABEL = "tenure.dev/ensemble"
+PRIORITY_ANNOTATION = "tenure.dev/priority"
+TRANSFER_ANNOTATION = "tenure.dev/transfer"
+LEADER = "leader"
+FOLLOWER = "follower"
+
+AGENT_CONTAINER = "tenure-agent"
+API_PORT = 4040
+STATUS_PORT = 4041
+FORWARD_PORT = 4042
+RAFT_PORT = 4050
+RAFT_STATUS_PORT = 4051
+
+
+def role_label(election: str) -> str:
+    return "tenure.dev/role" if election == DEFAULT_ELECTION else f"role.tenure.dev/{election}"
+
+
+def leader_service(group: str, election: str) -> str:
+    return f"{group}-leader" if election == DEFAULT_ELECTION else f"{group}-{election}-leader"
+
+
+def gate_port_name(port: str) -> str:
+    return f"gate-{port}"
+
+
+def ensemble_objects(ensemble: str) -> str:
+    return f"{ensemble}-ensemble"
+
+
+def group_secret(group: str) -> str:
+    """The Secret that a group's agents mount."""
+    return f"{group}-tenure"

@@ -1,0 +1,1 @@
+"""Raft with a leader lease."""

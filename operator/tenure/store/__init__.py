@@ -1,0 +1,1 @@
+"""Versioned keys on Raft or ZooKeeper. Nothing here knows of leaders."""
