@@ -1,0 +1,78 @@
+"""What the operator does to elections. It can end a tenure, and never start one."""
+
+from msgspec.structs import replace
+
+from tenure import clock
+from tenure.election.keys import Keys
+from tenure.election.records import BadValue, Record, Roster, State, Transfer, decode, encode
+from tenure.store.base import Committed, Store, Unavailable, Unknown
+
+ATTEMPTS = 20  # a holder's renewal can come between the read and the write
+DELETED = "the group was deleted"
+
+
+async def request_transfer(store: Store, keys: Keys, election: str, token: int, to_uid: str = "") -> None:
+    """Asks the holder of `token` to hand over. Does nothing if that tenure is over. Raises StoreError."""
+    for _ in range(ATTEMPTS):
+        entry = await store.get(keys.tenure(election))
+        if entry is None or decode(entry.value, Record).token > token:
+            return
+        # The check keeps a late request from overwriting one for a newer tenure.
+        request = {keys.transfer(election): encode(Transfer(token=token, to=to_uid))}
+        if await _write(store, {entry.key: entry.version}, request):
+            return
+    raise Unavailable(f"the tenure of {election!r} kept changing")
+
+
+async def close_elections(store: Store, keys: Keys) -> float:
+    """Closes the roster and then every record, and returns the seconds until no holder can be left.
+
+    Safe to repeat. Raises StoreError.
+    """
+    lease_ms = await _close_roster(store, keys)
+    # No record can be made from here on, so the list is whole.
+    for entry in await store.list(keys.elections):
+        if election := keys.election_of(entry.key):
+            lease_ms = max(lease_ms, await _close_record(store, keys, election))
+    return lease_ms / 1000
+
+
+async def _close_roster(store: Store, keys: Keys) -> int:
+    for _ in range(ATTEMPTS):
+        entry = await store.get(keys.roster)
+        if entry is None:
+            if await _write(store, {keys.roster: None}, {}):
+                return 0
+            continue
+        try:
+            roster = decode(entry.value, Roster)
+        except BadValue:
+            roster = Roster()
+        puts = {} if roster.closed else {keys.roster: encode(replace(roster, closed=True))}
+        if await _write(store, {keys.roster: entry.version}, puts):
+            return roster.lease_ms
+    raise Unavailable("the roster kept changing")
+
+
+async def _close_record(store: Store, keys: Keys, election: str) -> int:
+    for _ in range(ATTEMPTS):
+        entry = await store.get(keys.record(election))
+        if entry is None:
+            return 0
+        try:
+            record = decode(entry.value, Record)
+        except BadValue:
+            return 0  # nobody can hold what nobody can read
+        if record.state is State.CLOSED:
+            return record.lease_ms
+        closed = encode(replace(record, state=State.CLOSED, successor="", cause=DELETED, at_ms=clock.unix_ms()))
+        if await _write(store, {entry.key: entry.version}, {entry.key: closed, keys.tenure(election): closed}):
+            return record.lease_ms
+    raise Unavailable(f"the record of {election!r} kept changing")
+
+
+async def _write(store: Store, checks: dict[str, str | None], puts: dict[str, bytes]) -> bool:
+    outcome = await store.txn(checks, puts)
+    if isinstance(outcome, Unknown):
+        raise Unavailable(outcome.cause or "a write got no answer")
+    return isinstance(outcome, Committed)

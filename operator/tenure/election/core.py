@@ -1,0 +1,355 @@
+"""One member's side of one election, as a state machine with no I/O and no clock of its own.
+
+The election is one record in a store, changed only on condition of its version.
+
+  The holder reads its clock (s), then rewrites the record. On success it leads until s + 0.8 L.
+  A challenger reads its clock (r) after it receives a version. It may replace that version from r + L on.
+
+A version is received after it is written, so s < r, and the holder stops before a challenger starts
+unless one clock runs over 1.25 times as fast as the other. Only the writes must be linearizable: a
+stale or late read can delay a challenger or make its write fail, and nothing else.
+
+A claim is this process's hold on one token. It starts with the write that asks for the token and ends
+for good at its deadline, on news of a later record, or when the member steps down. A token whose write
+may have landed is never asked for twice, so "that tenure has ended" stays true once it is said.
+
+A promise is an answer given to the application: "you lead until then". None outlasts the deadline.
+A release lets the next member start at once, so it waits for the promises, as does a shorter lease.
+
+The caller feeds in what it learns (`observe`, `on_read`, `on_write`), sends the one request that `poll`
+returns, and polls again after each input and at `wake_at`.
+"""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from msgspec.structs import replace
+
+from tenure.election.records import DEFAULT_LEASE_MS, Holder, Record, State
+from tenure.store.base import Committed, Conflict, Outcome
+
+DRIFT_FACTOR = 0.8
+MARGIN = 0.02  # between checking the deadline and acting on the answer
+SUCCESSOR_WINDOW = 0.4
+YIELD = 0.3  # how much longer than the others a member waits to take back what it released
+MAX_TIMEOUT = 2.0
+FIRST_RETRY, HOLDER_RETRY, CHALLENGER_RETRY = 0.005, 0.05, 0.25
+EXPIRED = "the lease ran out"
+
+
+def hold_time(lease_ms: int) -> float:
+    """How long after sending a successful write the holder may act."""
+    return DRIFT_FACTOR * lease_ms / 1000 - MARGIN
+
+
+@dataclass(frozen=True, slots=True)
+class Terms:
+    """What the roster and this member's health allow."""
+
+    enrolled: bool = False  # may make a missing record
+    candidate: bool = False  # may acquire
+    lease_ms: int = DEFAULT_LEASE_MS
+    largest_lease_ms: int = DEFAULT_LEASE_MS
+    token_floor: int = 0
+    delay: float = 0.0  # by rank, so that the preferred challenger writes first
+
+
+@dataclass(frozen=True, slots=True)
+class Seen:
+    record: Record
+    version: str
+
+
+class Purpose(Enum):
+    CREATE = auto()  # also on condition that the roster exists
+    ACQUIRE = auto()
+    RENEW = auto()  # the only write that leaves `@tenure` alone
+    RELEASE = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Write:
+    purpose: Purpose
+    record: Record
+    version: str | None  # the condition
+    sent_at: float
+    timeout: float
+
+
+@dataclass(frozen=True, slots=True)
+class Read:
+    timeout: float
+
+
+@dataclass(slots=True)
+class _Claim:
+    record: Record
+    deadline: float
+    version: str | None = None
+    renew_at: float = math.inf
+    confirmed: bool = False  # by a write that succeeded in time
+    stopping: bool = False
+
+
+class Lease:
+    def __init__(self, me: Holder) -> None:
+        self.me = me
+        self.terms = Terms()
+        self.seen: Seen | None = None
+        self._seen_at = math.inf
+        self._missing = False
+        self._claim: _Claim | None = None
+        self._last_seen_token = 0
+        self._last_spent_token = 0
+        self._promises: dict[Hashable, float] = {}
+        self._farewell: tuple[str, str] | None = None  # cause and successor, for the release
+        self._in_flight = False
+        self._must_read = False
+        self._failures = 0
+        self._retry_at = -math.inf
+
+    # Questions
+
+    def token(self, now: float) -> int | None:
+        claim = self._claim
+        return claim.record.token if claim and claim.confirmed and now < claim.deadline else None
+
+    @property
+    def deadline(self) -> float:
+        return self._claim.deadline if self._claim and self._claim.confirmed else 0.0
+
+    @property
+    def stopping(self) -> bool:
+        return self._claim is not None and self._claim.stopping
+
+    @property
+    def releasing(self) -> bool:
+        """Whether the record still names this process, which no longer wants it."""
+        unwanted = self._farewell is not None or not self.terms.candidate
+        return unwanted and self._claim is None and self.seen is not None and self._is_mine(self.seen.record)
+
+    def leader(self, now: float) -> Record | None:
+        """Who leads, as far as this member knows. Good for finding the leader, not for being it."""
+        if self._claim and self.token(now) is not None:
+            return self._claim.record
+        if self.seen is None or now >= self._view_expires_at():
+            return None
+        record = self.seen.record
+        return record if record.state is State.HELD and record.holder and record.holder.uid != self.me.uid else None
+
+    def ended(self, now: float, token: int) -> bool:
+        """Whether this process will never again lead under `token`, which the asker saw in the store."""
+        claim = self._claim
+        return not (claim and claim.record.token == token and now < claim.deadline)
+
+    # The application's share of the lease
+
+    def promise(self, now: float, seconds: float, grantee: Hashable = None) -> float | None:
+        """Until when `grantee` may act without asking again, if this member leads."""
+        if self.token(now) is None or self.stopping:
+            return None
+        until = min(self.deadline, now + seconds, now + hold_time(self.terms.lease_ms))
+        if grantee not in self._promises:
+            self._promises = {other: end for other, end in self._promises.items() if end > now}
+        self._promises[grantee] = max(until, self._promises.get(grantee, until))
+        return until
+
+    def hand_back(self, grantee: Hashable) -> None:
+        # Answers with no grantee are pooled, so nobody can speak for all of them.
+        if grantee is not None:
+            self._promises.pop(grantee, None)
+
+    # Stepping down
+
+    def begin_stopping(self) -> None:
+        """Promise nothing more, but keep the lease while work in progress ends."""
+        if self._claim:
+            self._claim.stopping = True
+
+    def finish_stopping(self, token: int, cause: str, successor: str = "") -> None:
+        """All work under `token` has stopped: release it, even if it has lapsed meanwhile."""
+        if self._claim and self._claim.record.token != token:
+            return
+        self._claim = None
+        self._farewell = cause, successor
+
+    # Inputs
+
+    def observe(self, now: float, seen: Seen | None) -> None:
+        """A state from the watch, which may be older than what this member knows."""
+        if seen is None:
+            if self._claim is None:
+                self._see(now, None)
+        elif self.seen is None or _progress(seen.record) >= _progress(self.seen.record):
+            self._see(now, seen)
+            if self._claim and seen.record.token >= self._claim.record.token and not self._is_claimed(seen.record):
+                self._claim = None
+
+    def on_read(self, now: float, seen: Seen | None) -> None:
+        """A read gives the version to write on. It extends nothing."""
+        self._in_flight = self._must_read = False
+        self._see(now, seen)
+        if self._claim and seen and self._is_claimed(seen.record):
+            self._claim.version = seen.version
+            self._claim.renew_at = now
+        else:
+            self._claim = None
+
+    def on_read_failed(self, now: float) -> None:
+        self._in_flight = False
+        self._back_off(now)
+
+    def on_write(self, now: float, write: Write, outcome: Outcome, version: str = "") -> None:
+        """`version` is the record's new one, if the write committed."""
+        self._in_flight = False
+        if write.purpose is Purpose.ACQUIRE:
+            if isinstance(outcome, Conflict):
+                self._claim = None
+            else:
+                self._last_spent_token = write.record.token
+        if not isinstance(outcome, Committed):
+            self._must_read = True
+            self._back_off(now)
+            return
+        self._failures = 0
+        self.observe(now, Seen(write.record, version))
+        claim = self._claim
+        if claim and self._is_claimed(write.record) and self._arrived_in_time(now, claim):
+            claim.record, claim.version, claim.confirmed = write.record, version, True
+            claim.deadline = write.sent_at + hold_time(write.record.lease_ms)
+            claim.renew_at = write.sent_at + write.record.lease_ms / 4000
+
+    # Output
+
+    def poll(self, now: float, unix_ms: int) -> Read | Write | None:
+        """The request to send now. There is one at a time, and its result must be fed back."""
+        claim = self._claim
+        if claim and (now >= claim.deadline or not (claim.confirmed or self.terms.candidate)):
+            self._claim = claim = None
+        if now < self._next_request_at():
+            return None
+        self._in_flight = True
+        if self._must_read:
+            return Read(self._timeout())
+        if claim:
+            return self._renew(now, claim)
+        if self.seen is None:
+            return self._create(now, unix_ms)
+        return self._release(now, unix_ms, self.seen) if self.releasing else self._acquire(now, unix_ms, self.seen)
+
+    def wake_at(self, now: float) -> float:
+        """When, with no input, a request falls due or the answer to a question changes."""
+        change = self._claim.deadline if self._claim else self._view_expires_at()
+        return min(self._next_request_at(), change if change > now else math.inf)
+
+    # When to write
+
+    def _next_request_at(self) -> float:
+        if self._in_flight:
+            return math.inf
+        if self._must_read:
+            return self._retry_at
+        if self._claim:
+            return self._claim.renew_at
+        if self.seen is None:
+            return -math.inf if self._missing and self.terms.enrolled else math.inf
+        if self._is_mine(self.seen.record):
+            return self._promised_until()
+        return max(self._open_at(self.seen.record), self._promised_until()) if self.terms.candidate else math.inf
+
+    def _open_at(self, record: Record) -> float:
+        match record.state:
+            case State.HELD:
+                return self._seen_at + self._challengers_wait(record) + self.terms.delay
+            case State.RELEASED if record.successor == self.me.uid:
+                return self._seen_at
+            case State.RELEASED:
+                window = SUCCESSOR_WINDOW if record.successor else 0.0
+                return self._seen_at + window + self.terms.delay + (YIELD if record.holder == self.me else 0.0)
+            case State.CLOSED:
+                return math.inf
+
+    def _challengers_wait(self, record: Record) -> float:
+        return record.lease_ms / 1000
+
+    def _arrived_in_time(self, now: float, claim: _Claim) -> bool:
+        return now < claim.deadline
+
+    def _promised_until(self) -> float:
+        return max(self._promises.values(), default=-math.inf)
+
+    def _view_expires_at(self) -> float:
+        return self._seen_at + self.seen.record.lease_ms / 1000 if self.seen else math.inf
+
+    def _timeout(self) -> float:
+        lease_ms = min(self.terms.lease_ms, self._claim.record.lease_ms) if self._claim else self.terms.lease_ms
+        return min(lease_ms / 5000, MAX_TIMEOUT)
+
+    def _back_off(self, now: float) -> None:
+        longest = HOLDER_RETRY if self._claim else CHALLENGER_RETRY
+        self._retry_at = now + (min(FIRST_RETRY * 2 ** min(self._failures, 8), longest) if self._failures else 0.0)
+        self._failures += 1
+
+    # What to write
+
+    def _create(self, now: float, unix_ms: int) -> Write:
+        # The record may have been lost with a leader still running, so it starts as if somebody held it.
+        token = max(self._last_seen_token, self._last_spent_token, self.terms.token_floor, unix_ms)
+        lease_ms = max(self.terms.largest_lease_ms, self.terms.lease_ms)
+        record = Record(state=State.HELD, token=token, lease_ms=lease_ms, at_ms=unix_ms)
+        return Write(Purpose.CREATE, record, None, now, self._timeout())
+
+    def _acquire(self, now: float, unix_ms: int, seen: Seen) -> Write:
+        last = seen.record
+        cause, gap_ms = (EXPIRED if last.holder else ""), round((now - self._seen_at) * 1000)
+        if last.state is State.RELEASED:
+            cause, gap_ms = last.cause, max(gap_ms, unix_ms - last.at_ms)
+        record = Record(
+            state=State.HELD,
+            token=max(last.token, self._last_seen_token, self._last_spent_token) + 1,
+            lease_ms=self.terms.lease_ms,
+            holder=self.me,
+            cause=cause,
+            at_ms=unix_ms,
+            gap_ms=gap_ms,
+        )
+        self._claim = _Claim(record, now + hold_time(record.lease_ms))
+        self._farewell = None
+        return Write(Purpose.ACQUIRE, record, seen.version, now, self._timeout())
+
+    def _renew(self, now: float, claim: _Claim) -> Write:
+        # A shorter lease binds from the moment it is sent, since it may commit and the reply be lost.
+        lease_ms = self.terms.lease_ms
+        if self._promised_until() > now + hold_time(lease_ms):
+            lease_ms = max(lease_ms, claim.record.lease_ms)
+        claim.deadline = min(claim.deadline, now + hold_time(lease_ms))
+        return Write(Purpose.RENEW, replace(claim.record, lease_ms=lease_ms), claim.version, now, self._timeout())
+
+    def _release(self, now: float, unix_ms: int, seen: Seen) -> Write:
+        cause, successor = self._farewell or ("the member could no longer lead", "")
+        record = replace(seen.record, state=State.RELEASED, successor=successor, cause=cause, at_ms=unix_ms)
+        return Write(Purpose.RELEASE, record, seen.version, now, self._timeout())
+
+    # What the record says
+
+    def _see(self, now: float, seen: Seen | None) -> None:
+        self._missing = seen is None
+        if seen and not (self.seen and self.seen.version == seen.version):
+            self._seen_at = now
+            self._last_seen_token = max(self._last_seen_token, seen.record.token)
+            if self._claim is None:
+                self._failures = 0
+        self.seen = seen
+
+    def _is_mine(self, record: Record) -> bool:
+        # The holder includes the nonce, so a restarted agent waits out its predecessor like anyone else.
+        return record.state is State.HELD and record.holder == self.me
+
+    def _is_claimed(self, record: Record) -> bool:
+        return self._claim is not None and self._is_mine(record) and record.token == self._claim.record.token
+
+
+def _progress(record: Record) -> tuple[int, bool, bool]:
+    return record.token, record.state is not State.HELD, record.state is State.CLOSED

@@ -1,0 +1,45 @@
+"""Writes that the store itself refuses once their tenure is over."""
+
+from collections.abc import Mapping, Sequence
+
+from tenure import clock
+from tenure.election.keys import Keys
+from tenure.election.records import Record, State, decode
+from tenure.store.base import DEFAULT_TIMEOUT, Committed, Conflict, Outcome, Store, Unknown
+
+
+class Stale(Exception):
+    """The token is not that of the election's present tenure. Nothing was written."""
+
+
+async def fenced_txn(
+    store: Store,
+    keys: Keys,
+    election: str,
+    token: int,
+    checks: Mapping[str, str | None],
+    puts: Mapping[str, bytes],
+    deletes: Sequence[str] = (),
+    *,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> Outcome:
+    """A transaction that commits only while `token` holds `election`. A conflict is from `checks` alone."""
+    key = keys.tenure(election)
+    give_up_at = clock.now() + timeout
+    while (left := give_up_at - clock.now()) > 0:
+        entry = await store.get(key, timeout=left)
+        tenure = decode(entry.value, Record) if entry else None
+        fence = {key: entry.version if entry else None}
+        if tenure and tenure.token > token:
+            raise Stale(f"token {token} is older than {tenure.token}, the newest in {election!r}")
+        holds = bool(tenure and tenure.token == token and tenure.state is State.HELD and tenure.holder)
+        if holds and not isinstance(
+            outcome := await store.txn({**checks, **fence}, puts, deletes, timeout=left), Conflict
+        ):
+            return outcome
+        # The read may have been stale, so blame neither the token nor the checks until it is confirmed.
+        if isinstance(await store.txn(fence, timeout=left), Committed):
+            if holds:
+                return Conflict()
+            raise Stale(f"token {token} does not hold {election!r}")
+    return Unknown("the election's tenure could not be read in time")

@@ -1,0 +1,151 @@
+"""One agent's part in one group: it follows the roster, runs the elections and says whether it can lead."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import aclosing
+
+from tenure.election.driver import Election
+from tenure.election.keys import Keys
+from tenure.election.observers import Observers
+from tenure.election.ranking import roster_bar
+from tenure.election.records import Holder, Presence, Roster, encode
+from tenure.election.values import follow
+from tenure.store.base import Committed, Store, StoreError
+from tenure.version import VERSION
+
+log = logging.getLogger(__name__)
+
+PRESENCE_RETRY = 0.25
+_MEMBER = "member"  # the source of the bar that all elections share
+
+
+class Membership:
+    def __init__(self, store: Store, keys: Keys, me: Holder) -> None:
+        self.store = store
+        self.keys = keys
+        self.me = me
+        self.roster: Roster | None = None
+        self.elections: dict[str, Election] = {}
+        self._roster_version = ""
+        self._joined: set[str] = set()
+        self._kept: set[str] = set()  # somebody holds these objects, so they outlive `leave`
+        self._bars: dict[str, str] = {}
+        self._observers = Observers()
+        self._presence_due = asyncio.Event()
+        self._group: asyncio.TaskGroup | None = None
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+
+    @property
+    def barred(self) -> str | None:
+        """Why this member cannot lead, if it cannot."""
+        return roster_bar(self.roster, self.me.uid) or next(iter(self._bars.values()), None)
+
+    def election(self, name: str) -> Election:
+        """Made on demand and kept. It only observes unless the roster declares it or it is joined."""
+        election = self._ensure(name)
+        if name not in self._joined:
+            self._kept.add(name)
+        return election
+
+    def join(self, name: str) -> Election:
+        """Take part in an election that the roster need not declare. Raises BadName."""
+        election = self._ensure(name)
+        self._joined.add(name)
+        self._configure(election)
+        return election
+
+    async def leave(self, name: str) -> None:
+        """Undoes `join`, and returns once any tenure that ends by it is released or lost."""
+        self._joined.discard(name)
+        if (election := self.elections.get(name)) is None or self._takes_part(name):
+            return
+        self._configure(election)
+        await election.step_down("the member left the election")
+        if not self._takes_part(name) and name not in self._kept and self.elections.get(name) is election:
+            del self.elections[name]
+            if task := self._tasks.pop(name, None):
+                task.cancel()
+
+    def bar(self, source: str, reason: str | None) -> None:
+        """Keeps this member from leading anything until `source` lifts the bar with None."""
+        if self._bars.get(source) == reason:
+            return
+        if reason is None:
+            del self._bars[source]
+        else:
+            self._bars[source] = reason
+        self._changed()
+
+    async def withdraw(self, cause: str) -> None:
+        """Never lead again. Returns once every tenure is released or lost."""
+        self.bar("withdrawn", cause)
+        await asyncio.gather(*(election.step_down(cause) for election in list(self.elections.values())))
+
+    def subscribe(self, callback: Callable[[], object]) -> Callable[[], None]:
+        """Calls back when the roster or a bar changes. Returns the function that unsubscribes."""
+        return self._observers.subscribe(callback)
+
+    async def run(self) -> None:
+        try:
+            async with asyncio.TaskGroup() as self._group:
+                self._tasks = {name: self._group.create_task(each.run()) for name, each in self.elections.items()}
+                self._group.create_task(self._publish_presence())
+                async with aclosing(follow(self.store, self.keys.roster, Roster)) as states:
+                    async for state in states:
+                        self.roster, self._roster_version = state or (None, "")
+                        for declared in self.roster.elections if self.roster else ():
+                            self._kept.add(declared.name)
+                            self._ensure(declared.name)
+                        self._changed()
+        finally:
+            self._group = None
+
+    def _ensure(self, name: str) -> Election:
+        if name not in self.elections:
+            election = self.elections[name] = Election(self.store, self.keys, name, self.me)
+            self._configure(election)
+            if self._group:
+                self._tasks[name] = self._group.create_task(election.run())
+        return self.elections[name]
+
+    def _takes_part(self, name: str) -> bool:
+        declared = self.roster.elections if self.roster else ()
+        return name in self._joined or any(election.name == name for election in declared)
+
+    @property
+    def _registered(self) -> bool:
+        return self.roster is not None and not self.roster.closed and self.roster.member(self.me.uid) is not None
+
+    def _configure(self, election: Election) -> None:
+        election.bar(_MEMBER, self.barred)
+        enrolled = self._registered and self._takes_part(election.name)
+        election.configure(self.roster, self._roster_version, enrolled=enrolled)
+
+    def _changed(self) -> None:
+        # Subscribers first: one may bar an election that the new roster would otherwise open at once.
+        self._observers.notify()
+        for election in list(self.elections.values()):
+            self._configure(election)
+        self._presence_due.set()
+
+    async def _publish_presence(self) -> None:
+        key = self.keys.member(self.me.name)
+        published: Presence | None = None
+        while True:
+            await self._presence_due.wait()
+            self._presence_due.clear()
+            presence = Presence(uid=self.me.uid, version=VERSION, barred=self.barred or "")
+            if not self._registered:
+                published = None  # the operator removes the key, or the store has lost it
+            elif presence != published:
+                # The check keeps a late write from bringing back a key of a group that is gone.
+                try:
+                    outcome = await self.store.txn({self.keys.roster: self._roster_version}, {key: encode(presence)})
+                except StoreError as error:
+                    log.warning("cannot say whether this member can lead: %s", error)
+                    outcome = None
+                published = presence if isinstance(outcome, Committed) else None
+                if published is None:
+                    await asyncio.sleep(PRESENCE_RETRY)
+                    self._presence_due.set()
