@@ -1,0 +1,79 @@
+"""What an agent is told at its start. Everything that can change while it runs is in the roster."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from ipaddress import ip_address
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from tenure import names
+from tenure.election.keys import Keys, check_path
+
+PortNumber = Annotated[int, msgspec.Meta(ge=1, le=65535)]
+DEFAULT_MAX_CONNECTIONS = 10_000
+
+
+class GatePort(msgspec.Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True):
+    """One of the group's ports. Members know it by its name, so its numbers may differ between them."""
+
+    name: Annotated[str, msgspec.Meta(min_length=1, max_length=63)]
+    port: PortNumber  # the gate's
+    target_port: PortNumber  # the app's
+    election: str = names.DEFAULT_ELECTION
+    proxy_protocol: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Raises ValueError if the values cannot work. A status or forwarding port of 0 is any free one."""
+
+    group: str
+    member: str
+    store: str
+    namespace: str = "default"
+    group_uid: str = "local"
+    member_uid: str = ""  # empty: the member's name
+    address: str = "127.0.0.1"
+    credentials: Path | None = None
+    api_port: int = names.API_PORT
+    status_port: int = names.STATUS_PORT
+    forward_port: int = names.FORWARD_PORT
+    gates: tuple[GatePort, ...] = ()
+    named_ports: Mapping[str, int] = field(default_factory=dict)
+    app_port: int | None = None  # checked if the group sets no health check; None: the first gate's target
+    max_connections: int = DEFAULT_MAX_CONNECTIONS
+
+    def __post_init__(self) -> None:
+        ip_address(self.address)
+        Keys.of(self.namespace, self.group, self.group_uid).member(self.member)
+        users = {gate.target_port: f"the app behind the gate {gate.name!r}" for gate in self.gates}
+        listeners = [("the API", self.api_port), ("the status port", self.status_port)]
+        listeners += [("the forwarding port", self.forward_port)]
+        for gate in self.gates:
+            check_path(gate.election)
+            if sum(other.name == gate.name for other in self.gates) > 1:
+                raise ValueError(f"two gates are named {gate.name!r}")
+            listeners.append((f"the gate {gate.name!r}", gate.port))
+        for user, port in listeners:
+            if port and users.setdefault(port, user) != user:
+                raise ValueError(f"{user} and {users[port]} both use port {port}")
+
+    @property
+    def uid(self) -> str:
+        return self.member_uid or self.member
+
+    @property
+    def keys(self) -> Keys:
+        return Keys.of(self.namespace, self.group, self.group_uid)
+
+
+def parse_gates(text: str) -> tuple[GatePort, ...]:
+    """From JSON such as `[{"name": "http", "port": 18080, "targetPort": 8080}]`. Raises ValueError."""
+    return msgspec.json.decode(text, type=tuple[GatePort, ...])
+
+
+def parse_named_ports(text: str) -> dict[str, int]:
+    """From JSON such as `{"http": 8080}`. Raises ValueError."""
+    return msgspec.json.decode(text, type=dict[str, PortNumber])
