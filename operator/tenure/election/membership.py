@@ -32,6 +32,7 @@ class Membership:
         self._kept: set[str] = set()  # somebody holds these objects, so they outlive `leave`
         self._bars: dict[str, str] = {}
         self._observers = Observers()
+        self._published: Presence | None = None
         self._presence_due = asyncio.Event()
         self._group: asyncio.TaskGroup | None = None
         self._tasks: dict[str, asyncio.Task[None]] = {}
@@ -90,6 +91,7 @@ class Membership:
         try:
             async with asyncio.TaskGroup() as self._group:
                 self._tasks = {name: self._group.create_task(each.run()) for name, each in self.elections.items()}
+                self._group.create_task(self._follow_presence())
                 self._group.create_task(self._publish_presence())
                 async with aclosing(follow(self.store, self.keys.roster, Roster)) as states:
                     async for state in states:
@@ -129,23 +131,30 @@ class Membership:
             self._configure(election)
         self._presence_due.set()
 
+    async def _follow_presence(self) -> None:
+        async with aclosing(self.store.watch(self.keys.member(self.me.name))) as entries:
+            async for entry in entries:
+                # Only a missing key is put back: two pods of one name must not overwrite each other in a loop.
+                if entry is None:
+                    self._published = None
+                    self._presence_due.set()
+
     async def _publish_presence(self) -> None:
         key = self.keys.member(self.me.name)
-        published: Presence | None = None
         while True:
             await self._presence_due.wait()
             self._presence_due.clear()
             presence = Presence(uid=self.me.uid, version=VERSION, barred=self.barred or "")
-            if not self._registered:
-                published = None  # the operator removes the key, or the store has lost it
-            elif presence != published:
+            if not self._registered or presence == self._published:
+                continue
+            self._published = presence
+            try:
                 # The check keeps a late write from bringing back a key of a group that is gone.
-                try:
-                    outcome = await self.store.txn({self.keys.roster: self._roster_version}, {key: encode(presence)})
-                except StoreError as error:
-                    log.warning("cannot say whether this member can lead: %s", error)
-                    outcome = None
-                published = presence if isinstance(outcome, Committed) else None
-                if published is None:
-                    await asyncio.sleep(PRESENCE_RETRY)
-                    self._presence_due.set()
+                outcome = await self.store.txn({self.keys.roster: self._roster_version}, {key: encode(presence)})
+            except StoreError as error:
+                log.warning("cannot say whether this member can lead: %s", error)
+                outcome = None
+            if not isinstance(outcome, Committed):
+                self._published = None
+                await asyncio.sleep(PRESENCE_RETRY)
+                self._presence_due.set()

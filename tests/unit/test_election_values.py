@@ -1,0 +1,96 @@
+"""Names, stored formats and the order of preference."""
+
+import pytest
+
+from tenure.election import ranking
+from tenure.election.keys import BadName, Keys
+from tenure.election.records import BadValue, Holder, Member, Presence, Record, Roster, State, decode
+
+KEYS = Keys.of("shop", "billing", "uid-1")
+
+
+def test_keys_keep_their_stored_layout():
+    assert KEYS.roster == "shop/billing/uid-1/roster"
+    assert KEYS.record("jobs/quartz") == "shop/billing/uid-1/elections/jobs/quartz/@record"
+    assert KEYS.data("a/b") == "shop/billing/uid-1/data/a%2Fb"
+    assert KEYS.member("../x") == "shop/billing/uid-1/members/..%2Fx"
+    assert KEYS.member("..") == "shop/billing/uid-1/members/%2E%2E"
+    assert KEYS.election_of(KEYS.record("jobs/quartz")) == "jobs/quartz"
+    assert KEYS.election_of(KEYS.tenure("main")) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("", "empty segment"),
+        ("a//b", "empty segment"),
+        ("a/../b", "'..'"),
+        ("bücher", "ASCII"),
+        ("a/@record", "ASCII"),
+        ("a\n", "ASCII"),
+        ("x" * 201, "limit is 200"),
+        ("/".join("x" * 9), "limit is 8"),
+    ],
+)
+def test_an_odd_name_is_refused_with_its_cause(name, cause):
+    with pytest.raises(BadName, match=cause):
+        KEYS.record(name)
+
+
+def test_a_record_of_format_1_opens_even_with_fields_from_a_later_release():
+    stored = (
+        b'{"format":1,"state":"held","token":7,"leaseMs":2000,"later":true,'
+        b'"holder":{"uid":"u","name":"n","nonce":"x","address":"10.0.0.1","forwardPort":4042}}'
+    )
+    holder = Holder(uid="u", name="n", nonce="x", address="10.0.0.1", forward_port=4042)
+    assert decode(stored, Record) == Record(state=State.HELD, token=7, lease_ms=2000, holder=holder)
+
+
+@pytest.mark.parametrize(
+    ("stored", "cause"),
+    [
+        (b'{"format":2,"state":"held","token":7,"leaseMs":2000}', "format 2"),
+        (b'{"state":"held"}', "token"),
+        (b"\xff", "cannot be read"),
+    ],
+)
+def test_a_damaged_or_newer_record_is_refused(stored, cause):
+    with pytest.raises(BadValue, match=cause):
+        decode(stored, Record)
+
+
+def roster(**members):
+    return Roster(members=tuple(Member(uid=uid, name=uid, **fields) for uid, fields in members.items()))
+
+
+def presences(**barred):
+    return {uid: Presence(uid=uid, version="1", barred=reason) for uid, reason in barred.items()}
+
+
+def test_a_lower_priority_waits_longer_but_not_for_the_holder_that_failed():
+    group = roster(a={"priority": 200}, b={}, c={"priority": 50})
+    assert [ranking.delay(group, "main", uid, "") for uid in "abc"] == [0, 0.05, 0.1]
+    assert [ranking.delay(group, "main", uid, "a") for uid in "abc"] == [0, 0, 0.05]
+
+
+def test_ties_spread_elections_over_the_members():
+    group = roster(a={}, b={}, c={})
+    firsts = [ranking.ranked(group, f"shard-{n}")[0].uid for n in range(300)]
+    assert min(firsts.count(uid) for uid in "abc") > 50
+
+
+def test_the_successor_is_able_then_of_high_priority_then_updated():
+    group = roster(
+        me={"priority": 900},
+        sick={"priority": 300},
+        leaving={"priority": 300, "terminating": True},
+        old={"outdated": True},
+        new={},
+        never={"priority": 0},
+    )
+    known = presences(me="", sick="its app is down", leaving="", old="", new="", never="")
+    assert ranking.successor(group, "main", "me", known) == "new"
+    assert ranking.successor(group, "main", "me", known, wanted="old") == "old"
+    for unable in ("sick", "leaving", "never", "stranger"):
+        assert ranking.successor(group, "main", "me", known, wanted=unable) == "new"
+    assert ranking.successor(group, "main", "me", {}) == ""
