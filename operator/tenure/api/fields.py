@@ -1,0 +1,102 @@
+"""What both resources are made of. The API server enforces the rules; the models carry them to the CRDs."""
+
+import re
+from decimal import Decimal
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
+from pydantic.alias_generators import to_camel
+
+API_GROUP = "tenure.dev"
+API_VERSION = "v1alpha1"
+# A StatefulSet's name has 52 characters at most, and "-ensemble" is added to this.
+MAX_NAME_LENGTH = 40
+
+DNS_LABEL = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"
+DNS_NAME = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"
+_DURATION = r"^ *(([0-9]{1,6}([.][0-9]{1,6})?|[.][0-9]{1,6}) ?(ms|s|m|h) *){1,4}$"
+_UNIT_MS = {"ms": 1, "s": 1000, "m": 60_000, "h": 3_600_000}
+
+
+class Model(BaseModel):
+    """Attribute docstrings become the descriptions that `kubectl explain` shows."""
+
+    model_config = ConfigDict(
+        alias_generator=to_camel, populate_by_name=True, frozen=True, use_attribute_docstrings=True
+    )
+
+    def dump(self) -> dict[str, Any]:
+        """As the API server spells it."""
+        return self.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+
+def rule(expression: str, message: str, field: str = "") -> dict[str, Any]:
+    """A CEL rule. `field` is the path, from where the rule stands, that a refusal points at."""
+    return {"rule": expression, "message": message} | ({"fieldPath": f".{field}"} if field else {})
+
+
+def rules(*each: dict[str, Any]) -> dict[str, Any]:
+    return {"x-kubernetes-validations": list(each)}
+
+
+def keyed_by(key: str) -> dict[str, Any]:
+    """For a list in which no two items share `key`."""
+    return {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": [key]}
+
+
+def millis(text: str) -> int:
+    """A duration such as `2s`, `1500ms`, `1.5s` or `1m30s`, in milliseconds."""
+    if not re.fullmatch(_DURATION, text):
+        raise ValueError(f"{text!r} is not a duration such as 2s, 1500ms or 1m30s")
+    return int(sum(Decimal(count) * _UNIT_MS[unit] for count, unit in re.findall(r"([0-9.]+) ?(ms|s|m|h)", text)))
+
+
+def duration(default: str | None, least: str, most: str) -> Any:
+    """A field that holds a duration as it was typed. Read it with `millis`."""
+    value = "duration(self.replace(' ', ''))"
+    check = f"self.matches('{_DURATION}') && {value} >= duration('{least}') && {value} <= duration('{most}')"
+    message = f"must be a duration from {least} to {most}, written like 2s, 1500ms or 1m30s"
+    return Field(default, max_length=32, json_schema_extra=rules(rule(check, message)))
+
+
+PortNumber = Annotated[int, Field(ge=1, le=65535)]
+
+PortOrName = Annotated[
+    int | str,
+    WithJsonSchema(
+        {"x-kubernetes-int-or-string": True, "maxLength": 15}
+        | rules(
+            rule(
+                "type(self) == int ? self >= 1 && self <= 65535 : "
+                f"self.matches('{DNS_LABEL}') && self.matches('[a-z]') && !self.contains('--')",
+                "must be a number from 1 to 65535 without quotes, or the name of a container port",
+            )
+        )
+    ),
+]
+
+Quantity = Annotated[
+    int | str,
+    WithJsonSchema(
+        {
+            "x-kubernetes-int-or-string": True,
+            "minimum": 0,
+            "pattern": r"^([0-9]{1,15}([.][0-9]{1,6})?|[.][0-9]{1,6})([KMGTP]i|[mkMGTP])?$",
+        }
+    ),
+]
+
+# Handed to Kubernetes as it is, which checks it.
+Verbatim = Annotated[dict[str, Any], WithJsonSchema({"type": "object", "x-kubernetes-preserve-unknown-fields": True})]
+
+
+class Reference(Model):
+    name: str = Field(max_length=253, pattern=DNS_NAME)
+    """Its name, in the same namespace."""
+
+
+class Resources(Model):
+    requests: dict[str, Quantity] | None = Field(None, max_length=8)
+    """What the scheduler reserves, such as `cpu: 50m`."""
+    limits: dict[str, Quantity] | None = Field(None, max_length=8)
+    """The most that the container may use, such as `memory: 256Mi`."""
