@@ -1,0 +1,82 @@
+{{- define "tenure.rules" -}}
+- apiGroups: [tenure.dev]
+  resources: [leadershipgroups]
+  verbs: [get, list, watch, patch]
+- apiGroups: [tenure.dev]
+  resources: [ensembles]
+  verbs: [get, list, watch, create, patch, delete]
+- apiGroups: [tenure.dev]
+  resources: [leadershipgroups/status, ensembles/status]
+  verbs: [update, patch]
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [get, list, watch, patch, delete]
+- apiGroups: [""]
+  resources: [persistentvolumeclaims]
+  verbs: [get, list, watch, patch, delete]
+- apiGroups: [""]
+  resources: [services]
+  verbs: [get, list, watch, create, update, patch, delete]
+- apiGroups: [""]
+  resources: [secrets]
+  verbs: [get, list, watch, create, update]
+- apiGroups: [""]
+  resources: [events]
+  verbs: [create, list]
+- apiGroups: [apps]
+  resources: [statefulsets]
+  verbs: [get, list, watch, create, update, patch, delete]
+- apiGroups: [policy]
+  resources: [poddisruptionbudgets]
+  verbs: [get, list, watch, create, update, patch]
+- apiGroups: [discovery.k8s.io]
+  resources: [endpointslices]
+  verbs: [get, list, watch, create, update, patch, delete]
+- apiGroups: [networking.k8s.io]
+  resources: [networkpolicies]
+  verbs: [get, list, watch, create, update, patch, delete]
+{{- end }}
+{{- $name := include "tenure.name" . }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "tenure.labels" . | nindent 4 }}
+{{ include "tenure.grant" (dict "root" . "name" $name "rules" (include "tenure.rules" .)) }}
+{{- /* The webhook's two objects, by name. */}}
+{{- range $kind, $rule := dict "Role" (list "" "secrets" "update") "ClusterRole" (list "admissionregistration.k8s.io" "mutatingwebhookconfigurations" "patch") }}
+{{- $metadata := dict "name" (printf "%s-webhook" $name) "labels" (include "tenure.labels" $ | fromYaml) }}
+{{- if eq $kind "Role" }}{{ $_ := set $metadata "namespace" $.Release.Namespace }}{{ end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}
+metadata: {{- toYaml $metadata | nindent 2 }}
+rules:
+  - apiGroups: [{{ index $rule 0 | quote }}]
+    resources: [{{ index $rule 1 }}]
+    resourceNames: [{{ $name }}-webhook]
+    verbs: [get, list, watch, {{ index $rule 2 }}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata: {{- toYaml $metadata | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ $name }}-webhook}
+subjects:
+  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ $.Release.Namespace | quote }}}
+{{- end }}
+{{- /* Whoever may view or edit a namespace may do the same to its groups. */}}
+{{- range $role, $verbs := dict "view" "get, list, watch" "edit" "create, update, patch, delete, deletecollection" }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $name }}-{{ $role }}
+  labels:
+    {{- include "tenure.labels" $ | nindent 4 }}
+    rbac.authorization.k8s.io/aggregate-to-{{ $role }}: "true"
+rules:
+  - apiGroups: [tenure.dev]
+    resources: [leadershipgroups, ensembles]
+    verbs: [{{ $verbs }}]
+{{- end }}
