@@ -1,0 +1,41 @@
+"""`tenure operator`."""
+
+from typing import Any
+
+import click
+
+from tenure import logs
+from tenure.cli import options
+
+
+def _names(context: click.Context, parameter: click.Parameter, text: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(text.replace(",", " ").split()))
+
+
+def _option(flag: str, *name: str, **details: Any) -> Any:
+    variable = f"TENURE_{flag.removeprefix('--').replace('-', '_').upper()}"
+    return click.option(flag, *name, envvar=variable, show_envvar=True, show_default=True, **details)
+
+
+@click.command()
+@_option("--image", required=True, help="Tenure's image, for agents and Raft nodes.")
+@_option("--zookeeper-image", default="", help="The image of managed ZooKeeper servers.")
+@_option("--image-pull-secrets", default="", callback=_names, help="Secrets to pull those with, separated by commas.")
+@_option("--image-pull-policy", type=click.Choice(["Always", "IfNotPresent", "Never"]), help="For those images.")
+@_option("--watch-namespaces", "namespaces", default="", callback=_names, help="Serve only these, separated by commas.")
+@_option("--status-port", default=8080, type=click.IntRange(1, 65535), help="For /healthz, /readyz and /metrics.")
+@options.log_format
+@options.log_level
+def command(log_format: str, log_level: str, **settings: Any) -> None:
+    """Run the operator. It uses the pod's service account, or else the kubeconfig."""
+    import uvloop
+
+    from tenure.controller import main
+    from tenure.controller.frame import Options
+    from tenure.controller.kube import ApiError
+
+    logs.configure(log_format, log_level)
+    try:
+        uvloop.run(main.run(Options(**settings)))
+    except (ApiError, OSError) as error:
+        raise click.ClickException(str(error)) from error

@@ -1,0 +1,162 @@
+"""This replica's view of the cluster, fed by watches and by the answers to its own requests.
+
+The view can be old, so nothing may rest on it but conditional writes. A watch that had to list again does not say
+what went meanwhile, and one that is silent says nothing, so the view is also compared with the server's lists.
+"""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from http import HTTPStatus
+
+from tenure.controller import metrics
+from tenure.controller.kinds import Key, Kind, Obj, key_of, version_of
+from tenure.controller.kube import ApiError, Kube
+
+log = logging.getLogger(__name__)
+
+AUDIT_PERIOD = 60.0
+AUDIT_DELAY = 2.0  # lets a watch finish its own list, and spaces out retries
+
+Listener = Callable[[Obj | None, Obj | None], object]  # the object before and after
+
+
+class Cache:
+    """Objects are shared: never change one."""
+
+    def __init__(self, kube: Kube, namespaces: Sequence[str] = ()) -> None:
+        self.namespaces = tuple(namespaces)  # empty: all
+        self._kube = kube
+        self._objects: dict[Kind, defaultdict[str, dict[str, Obj]]] = {}
+        self._listeners: defaultdict[Kind, list[Listener]] = defaultdict(list)
+        # The last version of each object that went lately, so that a late event cannot bring it back.
+        self._graves: dict[tuple[Kind, Key], int] = {}
+        self._old_graves: dict[tuple[Kind, Key], int] = {}
+        self._audit_due = asyncio.Event()
+        self._forbidden: set[str] = set()
+        kube.observer = self._answered
+
+    @property
+    def kinds(self) -> list[Kind]:
+        return list(self._objects)
+
+    def watch(self, kind: Kind, listener: Listener | None = None) -> None:
+        """Keeps objects of this kind. Call it before the operator starts."""
+        self._objects.setdefault(kind, defaultdict(dict))
+        if listener:
+            self._listeners[kind].append(listener)
+
+    def get(self, kind: Kind, namespace: str, name: str) -> Obj | None:
+        return self._objects[kind].get(namespace, {}).get(name)
+
+    def list(self, kind: Kind, namespace: str | None = None, labels: dict[str, str] | None = None) -> list[Obj]:
+        """By name, in one namespace or with None in all."""
+        spaces = self._objects[kind].values() if namespace is None else [self._objects[kind].get(namespace, {})]
+        wanted = (labels or {}).items()
+        found = (obj for space in spaces for obj in space.values())
+        return sorted((obj for obj in found if wanted <= (obj["metadata"].get("labels") or {}).items()), key=key_of)
+
+    def on_event(self, kind: Kind, event_type: str | None, obj: Obj) -> None:
+        """An event with no type comes from a new list."""
+        if event_type is None:
+            self._audit_due.set()
+        self._offer(kind, key_of(obj), int(version_of(obj)), None if event_type == "DELETED" else obj)
+
+    def offer(self, kind: Kind, objects: Iterable[Obj]) -> None:
+        """Takes in the answer to a list."""
+        for obj in objects:
+            self._answered(kind, key_of(obj), obj)
+
+    async def fill(self) -> None:
+        """Returns once every kind has been listed."""
+        await self._until_done(first=True)
+        self._audit_due.set()  # for what goes before the watches begin
+
+    async def run(self) -> None:
+        while True:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._audit_due.wait(), AUDIT_PERIOD)
+            await asyncio.sleep(AUDIT_DELAY)
+            self._audit_due.clear()
+            self._old_graves, self._graves = self._graves, {}
+            await self._until_done(first=False)
+
+    async def _until_done(self, *, first: bool) -> None:
+        complaint = ""
+        while True:
+            try:
+                for kind in self.kinds:
+                    for namespace in self.namespaces or [None]:
+                        await self.audit(kind, namespace, first=first)
+                return
+            except ApiError as error:
+                if str(error) != complaint:
+                    hint = "; `tenure crds` prints the CRDs" if error.status == HTTPStatus.NOT_FOUND else ""
+                    log.warning("cannot list %s: %s%s", kind.plural, error, hint)
+                complaint = str(error)
+            await asyncio.sleep(AUDIT_DELAY)
+
+    async def audit(self, kind: Kind, namespace: str | None, *, first: bool = False) -> None:
+        """Makes the view agree with the server's list."""
+        before = {key_of(obj): obj for obj in self.list(kind, namespace)}
+        try:
+            listed = await self._kube.list(kind, namespace, kind.watched, metadata_only=not first)
+        except ApiError as error:
+            # A deleted namespace takes the operator's Role with it, which must not stop work in the others.
+            if not namespace or error.status != HTTPStatus.FORBIDDEN:
+                raise
+            if namespace not in self._forbidden:
+                log.warning("skipping namespace %s: %s", namespace, error)
+            self._forbidden.add(namespace)
+            listed = []
+        if first:
+            self.offer(kind, listed)
+        versions = {key_of(obj): version_of(obj) for obj in listed}
+        for key in before.keys() | versions.keys():
+            held = self.get(kind, *key)
+            if held is not before.get(key) or (held and version_of(held)) == versions.get(key):
+                continue
+            fresh = await self._kube.get(kind, *key) if key in versions else None
+            if fresh and self.get(kind, *key) is held and kind.covers(fresh):
+                self._set(kind, key, fresh)  # the versions went back, as after a restore of etcd
+            elif not fresh:
+                self._answered(kind, key, None)
+            if self.get(kind, *key) is not held:
+                metrics.MISSED_EVENTS.inc()
+
+    def _answered(self, kind: Kind, key: Key, obj: Obj | None) -> None:
+        if kind not in self._objects or (self.namespaces and key[0] not in self.namespaces):
+            return
+        if obj is not None:
+            self._offer(kind, key, int(version_of(obj)), obj if kind.covers(obj) else None)
+        elif held := self.get(kind, *key):
+            # "Not found" has no version, and may be older than `held`. The next audit settles that.
+            self._offer(kind, key, int(version_of(held)), None)
+            self._audit_due.set()
+
+    def _offer(self, kind: Kind, key: Key, version: int, obj: Obj | None) -> None:
+        held = self.get(kind, *key)
+        buried = self._graves.get((kind, key)) or self._old_graves.get((kind, key), -1)
+        known = int(version_of(held)) if held else buried
+        if obj is None and version >= known:
+            self._graves[kind, key] = version
+            self._set(kind, key, None)
+        elif obj is not None and version > known:
+            self._set(kind, key, obj)
+
+    def _set(self, kind: Kind, key: Key, obj: Obj | None) -> None:
+        spaces, (namespace, name) = self._objects[kind], key
+        before = spaces[namespace].pop(name, None)
+        if obj is not None:
+            obj["metadata"].pop("managedFields", None)
+            spaces[namespace][name] = obj
+        elif not spaces[namespace]:
+            del spaces[namespace]
+        if before or obj:
+            for listener in self._listeners[kind]:
+                try:
+                    listener(before, obj)
+                except Exception:
+                    log.exception("%s %s/%s could not be handled", kind.kind, namespace, name)

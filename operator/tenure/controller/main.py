@@ -1,0 +1,80 @@
+"""Puts the operator's parts together and runs them."""
+
+import asyncio
+import logging
+import signal
+from functools import partial
+
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from tenure import web
+from tenure.controller import metrics, watches
+from tenure.controller.frame import Frame, Options
+from tenure.controller.kube import Kube
+from tenure.version import VERSION
+
+log = logging.getLogger(__name__)
+
+STOP_TIMEOUT = 3.0
+
+
+def install(frame: Frame) -> None:
+    """Each part registers its watches, queues and tasks."""
+
+
+async def run(options: Options) -> None:
+    """Until SIGTERM or SIGINT. Raises ApiError if there is no kubeconfig, and whatever ends one of the parts."""
+    kube = await Kube.connect()
+    kube.counter = lambda method, status: metrics.API_REQUESTS.labels(method, str(status)).inc()
+    try:
+        frame = Frame(options, kube)
+        install(frame)
+        started = asyncio.Event()
+        frame.readiness.insert(0, lambda: None if started.is_set() else "the cluster has not been listed yet")
+        async with web.listen(partial(_answer, frame), None, options.status_port):
+            await _serve(frame, started)
+    finally:
+        await kube.close()
+
+
+async def _serve(frame: Frame, started: asyncio.Event) -> None:
+    stop = asyncio.Event()
+    _stop_on_signals(stop)
+    tasks: list[asyncio.Future[object]] = [asyncio.ensure_future(stop.wait())]
+    try:
+        filling = asyncio.ensure_future(frame.cache.fill())
+        await asyncio.wait([filling, *tasks], return_when=asyncio.FIRST_COMPLETED)
+        if stop.is_set():
+            filling.cancel()
+            return
+        filling.result()
+        tasks += [asyncio.ensure_future(task()) for task in frame.tasks]
+        tasks += await watches.start(frame, stop)
+        _stop_on_signals(stop)  # kopf has put in handlers of its own
+        started.set()
+        log.info("tenure %s is watching %s", VERSION, ", ".join(frame.options.namespaces) or "all namespaces")
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in done:
+            task.result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks, timeout=STOP_TIMEOUT)
+
+
+def _stop_on_signals(stop: asyncio.Event) -> None:
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+
+
+async def _answer(frame: Frame, request: web.Request) -> web.Response:
+    match request.path:
+        case "/healthz":
+            return web.Response(body=b"ok\n")
+        case "/readyz":
+            if reason := next(filter(None, (check() for check in frame.readiness)), None):
+                raise web.HttpError(503, reason)
+            return web.Response(body=b"ok\n")
+        case "/metrics":
+            return web.Response(body=generate_latest(metrics.REGISTRY), content_type=CONTENT_TYPE_LATEST)
+    raise web.HttpError(404, "the paths are /healthz, /readyz and /metrics")
