@@ -19,6 +19,7 @@ from tenure.store.base import Committed, Outcome, Store, StoreError, Unknown
 log = logging.getLogger(__name__)
 
 PRESENCE_TIMEOUT = 0.2
+NO_PART = "it takes no part in this election"
 TRANSFERRED = "a transfer was requested"
 
 Stopper = Callable[[], Awaitable[object]]
@@ -69,7 +70,7 @@ class Election:
     @property
     def barred(self) -> str | None:
         """Why this member cannot lead this election, if it cannot."""
-        return next(iter(self._bars.values()), None if self._enrolled else "it takes no part in this election")
+        return next(iter(self._bars.values()), None if self._enrolled else NO_PART)
 
     def leader(self) -> Record | None:
         return self._lease.leader(clock.now())

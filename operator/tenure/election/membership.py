@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from contextlib import aclosing
 
-from tenure.election.driver import Election
+from tenure.election.driver import NO_PART, Election
 from tenure.election.keys import Keys
 from tenure.election.observers import Observers
 from tenure.election.ranking import roster_bar
@@ -29,7 +29,6 @@ class Membership:
         self.elections: dict[str, Election] = {}
         self._roster_version = ""
         self._joined: set[str] = set()
-        self._kept: set[str] = set()  # somebody holds these objects, so they outlive `leave`
         self._bars: dict[str, str] = {}
         self._observers = Observers()
         self._published: Presence | None = None
@@ -43,15 +42,17 @@ class Membership:
         return roster_bar(self.roster, self.me.uid) or next(iter(self._bars.values()), None)
 
     def election(self, name: str) -> Election:
-        """Made on demand and kept. It only observes unless the roster declares it or it is joined."""
-        election = self._ensure(name)
-        if name not in self._joined:
-            self._kept.add(name)
-        return election
+        """Made on demand. It only observes unless the roster declares it or it is joined. Raises BadName."""
+        if name not in self.elections:
+            election = self.elections[name] = Election(self.store, self.keys, name, self.me)
+            self._configure(election)
+            if self._group:
+                self._tasks[name] = self._group.create_task(election.run())
+        return self.elections[name]
 
     def join(self, name: str) -> Election:
-        """Take part in an election that the roster need not declare. Raises BadName."""
-        election = self._ensure(name)
+        """Take part in an election that the roster need not declare."""
+        election = self.election(name)
         self._joined.add(name)
         self._configure(election)
         return election
@@ -59,12 +60,14 @@ class Membership:
     async def leave(self, name: str) -> None:
         """Undoes `join`, and returns once any tenure that ends by it is released or lost."""
         self._joined.discard(name)
-        if (election := self.elections.get(name)) is None or self._takes_part(name):
-            return
-        self._configure(election)
-        await election.step_down("the member left the election")
-        if not self._takes_part(name) and name not in self._kept and self.elections.get(name) is election:
-            del self.elections[name]
+        if (election := self.elections.get(name)) and not self._takes_part(name):
+            self._configure(election)
+            await election.step_down(NO_PART)
+
+    def forget(self, name: str) -> None:
+        """Undoes `election`, unless this member takes part in it."""
+        if not self._takes_part(name):
+            self.elections.pop(name, None)
             if task := self._tasks.pop(name, None):
                 task.cancel()
 
@@ -97,19 +100,10 @@ class Membership:
                     async for state in states:
                         self.roster, self._roster_version = state or (None, "")
                         for declared in self.roster.elections if self.roster else ():
-                            self._kept.add(declared.name)
-                            self._ensure(declared.name)
+                            self.election(declared.name)
                         self._changed()
         finally:
             self._group = None
-
-    def _ensure(self, name: str) -> Election:
-        if name not in self.elections:
-            election = self.elections[name] = Election(self.store, self.keys, name, self.me)
-            self._configure(election)
-            if self._group:
-                self._tasks[name] = self._group.create_task(election.run())
-        return self.elections[name]
 
     def _takes_part(self, name: str) -> bool:
         declared = self.roster.elections if self.roster else ()

@@ -139,6 +139,7 @@ class Checkpoint(Value, frozen=True, kw_only=True):
     """How far a job has come. Times are Unix ms."""
 
     done_through_ms: int  # no scheduled time up to this one fires again
+    schedule: str = ""  # with its zone. Another schedule starts afresh, and owes nothing for the past.
     last_scheduled_ms: int = 0
     last_finished_ms: int = 0
     last_succeeded: bool = False
