@@ -89,17 +89,24 @@ class NodeStatus(Model):
     """The node's pod."""
     state: str
     """Such as `Leader`, `Follower`, `Learner` or `Unreachable`."""
-    id: str | None = None
-    """On Raft, the identity that was made with the node's data directory."""
+
+
+class Founder(Model):
+    id: str
+    """The identity that was made with the node's data directory."""
+    address: str
+    """Where the other nodes reach it."""
+    voter: bool = True
+    """Whether it votes."""
 
 
 class Bootstrap(Model):
     cluster: str
-    """The identity of the cluster, which every message between nodes names."""
-    nodes: dict[str, str] = {}
-    """The identity of each first node, by pod name."""
-    formed: bool = False
-    """Whether the cluster has served. From then on an empty node can only join it."""
+    """The cluster's identity. A recovery makes a new one."""
+    members: list[Founder] = []
+    """On Raft, the first nodes."""
+    replaces: list[str] = []
+    """On Raft, the clusters that a recovery has ended."""
 
 
 class EnsembleStatus(Model):

@@ -1,0 +1,1 @@
+"""Ensembles: their objects, credentials and status."""
