@@ -1,0 +1,1 @@
+"""LeadershipGroups: the roster, routing, owned objects and status."""
