@@ -14,6 +14,8 @@ AGENT_CONTAINER = "tenure-agent"
 API_PORT = 4040
 STATUS_PORT = 4041
 FORWARD_PORT = 4042
+AGENT_PROBE_PATH = "/healthz"  # on the status port
+AGENT_WAIT_PATH = "/v1/released"
 RAFT_PORT = 4050
 RAFT_STATUS_PORT = 4051
 
