@@ -310,12 +310,13 @@ class Call:
 
 
 @asynccontextmanager
-async def dial(host: str, port: int, timeout: float) -> AsyncIterator[Call]:
-    """`timeout` bounds the whole block. Raises RequestFailed."""
+async def dial(host: str, port: int, timeout: float, preamble: bytes = b"") -> AsyncIterator[Call]:
+    """`timeout` bounds the whole block. `preamble` is sent first. Raises RequestFailed."""
     try:
         async with asyncio.timeout(timeout):
             reader, writer = await asyncio.open_connection(host, port, limit=_CHUNK)
             try:
+                writer.write(preamble)
                 yield Call(reader, writer, f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
             finally:
                 writer.transport.abort()
@@ -337,10 +338,11 @@ async def request(
     *,
     headers: Mapping[str, str] = {},
     body: bytes = b"",
+    preamble: bytes = b"",
     timeout: float,
     max_body: int = MAX_BODY_BYTES,
 ) -> Response:
     """Dials, sends and reads the reply. Raises RequestFailed."""
-    async with dial(host, port, timeout) as call:
+    async with dial(host, port, timeout, preamble) as call:
         call.send(method, target, headers, body)
         return await call.reply(max_body)

@@ -7,8 +7,9 @@ a successor fires whatever its predecessor left unrecorded, and never what it re
 import asyncio
 import logging
 import math
-from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Collection, Mapping
+from contextlib import AbstractAsyncContextManager, ExitStack, suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from msgspec.structs import replace
@@ -31,8 +32,24 @@ LONGEST_SLEEP = 5.0  # the wall clock may be set meanwhile
 MISSED_PER_STEP = 100
 
 
-async def run(membership: Membership, address: str, named_ports: Mapping[str, int]) -> None:
-    """Until cancelled."""
+@dataclass(frozen=True, slots=True)
+class _App:
+    address: str
+    named_ports: Mapping[str, int]
+    proxied_ports: Collection[int]
+
+    def dial(self, job: Job) -> AbstractAsyncContextManager[web.Call]:
+        if (port := job.port if isinstance(job.port, int) else self.named_ports.get(job.port)) is None:
+            raise web.RequestFailed(f"the pod has no port named {job.port!r}")
+        preamble = b"PROXY UNKNOWN\r\n" if port in self.proxied_ports else b""
+        return web.dial(self.address, port, job.timeout_ms / 1000, preamble)
+
+
+async def run(
+    membership: Membership, address: str, named_ports: Mapping[str, int], proxied_ports: Collection[int] = ()
+) -> None:
+    """Until cancelled. The app expects a PROXY header on `proxied_ports`."""
+    app = _App(address, named_ports, proxied_ports)
     changed = asyncio.Event()
     main = membership.election(DEFAULT_ELECTION)
     runners: dict[str, asyncio.Task[None]] = {}
@@ -46,7 +63,7 @@ async def run(membership: Membership, address: str, named_ports: Mapping[str, in
                 names = {job.name for job in membership.roster.jobs} if membership.roster else set()
                 runners = {name: task for name, task in runners.items() if not task.done()}
                 for name in names - runners.keys():
-                    runners[name] = group.create_task(_Runner(membership, name, address, named_ports).run())
+                    runners[name] = group.create_task(_Runner(membership, name, app).run())
                     runners[name].add_done_callback(lambda _: changed.set())
                 if (token := main.token()) is not None and tidied != (token, names) and membership.roster:
                     with suppress(StoreError, Stale, BadValue):
@@ -70,11 +87,10 @@ async def _drop_checkpoints(membership: Membership, token: int, keep: set[str]) 
 class _Runner:
     """One job, for as long as the roster has it. There is one task, so runs cannot overlap."""
 
-    def __init__(self, membership: Membership, name: str, address: str, named_ports: Mapping[str, int]) -> None:
+    def __init__(self, membership: Membership, name: str, app: _App) -> None:
         self._membership = membership
         self._name = name
-        self._address = address
-        self._named_ports = named_ports
+        self._app = app
         self._changed = asyncio.Event()
         self._idle = asyncio.Event()
         self._idle.set()
@@ -153,9 +169,7 @@ class _Runner:
     ) -> Checkpoint:
         sent, election = False, progress.election
         try:
-            if (port := job.port if isinstance(job.port, int) else self._named_ports.get(job.port)) is None:
-                raise web.RequestFailed(f"the pod has no port named {job.port!r}")
-            async with web.dial(self._address, port, job.timeout_ms / 1000) as call:
+            async with self._app.dial(job) as call:
                 if not progress.active:
                     return done
                 headers = {"Idempotency-Key": f"{job.name}-{_iso(due)}", "Tenure-Token": str(progress.token)}

@@ -1,0 +1,61 @@
+"""`tenure run`."""
+
+import shutil
+import sys
+
+import click
+
+from tenure import logs
+from tenure.cli import options
+from tenure.cli.duration import seconds
+from tenure.names import API_PORT, DEFAULT_ELECTION
+
+
+@click.command("run", context_settings={"allow_interspersed_args": False})
+@click.option(
+    "--election",
+    default=DEFAULT_ELECTION,
+    show_default=True,
+    help="One that the group declares, or a path to register at run time.",
+)
+@click.option(
+    "--agent-url",
+    envvar="TENURE_AGENT_URL",
+    default=f"http://127.0.0.1:{API_PORT}",
+    show_default=True,
+    show_envvar=True,
+    help="This member's agent.",
+)
+@click.option(
+    "--grace",
+    type=seconds,
+    metavar="DURATION",
+    default="10s",
+    show_default=True,
+    help="The most time between SIGTERM and SIGKILL. The end of the lease cuts it short.",
+)
+@options.log_format
+@options.log_level
+@click.argument("program", metavar="-- COMMAND [ARG]...", nargs=-1, required=True, type=click.UNPROCESSED)
+def command(
+    election: str, agent_url: str, grace: float, log_format: str, log_level: str, program: tuple[str, ...]
+) -> None:
+    """Run a command only while this member leads.
+
+    The command gets TENURE_TOKEN, and is started again for each tenure. It and all that it started are dead before
+    the lease ends. If it exits by itself, so does this, with its status.
+    """
+    if sys.platform != "linux":
+        raise click.ClickException("tenure run needs Linux, to keep hold of the command's whole process tree")
+    from tenure.client.transport import Agent
+    from tenure.election.keys import check_path
+    from tenure.runner.supervisor import Supervisor
+
+    if shutil.which(program[0]) is None:  # say so now, and not on the day of a failover
+        raise click.ClickException(f"{program[0]!r} is not a program that can be run")
+    try:
+        supervisor = Supervisor(Agent(agent_url), check_path(election.strip()), program, grace)
+    except ValueError as error:
+        raise click.ClickException(str(error)) from None
+    logs.configure(log_format, log_level)
+    sys.exit(supervisor.run())

@@ -1,0 +1,1 @@
+"""The library for applications. Its public names are in `tenure`."""

@@ -1,0 +1,1 @@
+"""`tenure run`: a program that lives only while this member leads."""

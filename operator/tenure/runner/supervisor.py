@@ -1,0 +1,145 @@
+"""Starts the command for each spell of leadership, and has its whole tree dead before the spell's deadline."""
+
+import logging
+import math
+import os
+import queue
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+
+from tenure.client.errors import Error
+from tenure.client.follower import PATIENCE, Follower, Spell
+from tenure.client.transport import Agent, target
+from tenure.clock import now
+from tenure.names import DEFAULT_ELECTION
+from tenure.runner import keeper, processes
+
+log = logging.getLogger(__name__)
+
+# When renewals stop, by how much of the longest answer each signal comes before the deadline.
+TERM_SHARE, KILL_SHARE = 0.3, 0.12
+LONGEST_KILL_MARGIN = 1.0
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+PASSED_SIGNALS = (signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+
+
+class Tree:
+    """One run of the command, with all that it starts."""
+
+    def __init__(self, command: Sequence[str], token: int, changed: Callable[[], None]) -> None:
+        self.status: int | None = None  # the command's, once it has exited
+        self.dead = False
+        self._changed = changed
+        self._strangers = processes.descendants(os.getpid())  # left by a shell that exec'd this process
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self._keeper = subprocess.Popen(
+                [sys.executable, "-P", "-m", keeper.__name__, str(theirs.fileno()), *command],
+                env={**os.environ, "TENURE_TOKEN": str(token)},
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # a kill of this process's group must leave the keeper to do its work
+            )
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def send(self, signum: int) -> None:
+        with suppress(OSError):
+            self._socket.send(bytes([signum]))
+
+    def kill(self) -> None:
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+        if self._keeper.returncode is None:
+            processes.send(processes.descendants(self._keeper.pid), signal.SIGKILL)
+
+    def _watch(self) -> None:
+        with self._socket, suppress(OSError):
+            while status := self._socket.recv(1):
+                self.status = status[0]
+                self._changed()
+        if self._keeper.wait():  # it was killed, so its orphans are now this process's
+            while orphans := processes.descendants(os.getpid(), but=self._strangers):
+                processes.send(orphans, signal.SIGKILL)
+                time.sleep(keeper.SWEEP_PAUSE)
+                for pid in orphans:
+                    with suppress(ChildProcessError):
+                        os.waitpid(pid, os.WNOHANG)
+        if self.status is None:
+            self.status = 128 + signal.SIGKILL
+        self.dead = True
+        self._changed()
+
+
+class Supervisor:
+    def __init__(self, agent: Agent, election: str, command: Sequence[str], grace: float) -> None:
+        self._agent, self._election, self._command, self._grace = agent, election, command, grace
+        self._events: queue.SimpleQueue[int] = queue.SimpleQueue()  # a signal's number, or 0 for any other news
+        self._stop_signal = 0
+
+    def run(self) -> int:
+        """Until the command exits by itself or this process is told to stop. Returns the exit status."""
+        processes.adopt_orphans()
+        for signum in (*STOP_SIGNALS, *PASSED_SIGNALS):
+            signal.signal(signum, lambda number, _: self._events.put(number))
+        with closing(Follower(self._agent, self._election)) as follower, follower.observed(self._wake):
+            if self._election != DEFAULT_ELECTION:
+                follower.register()
+            log.info("waiting to lead %s", self._election)
+            too_short = 0.0  # the deadline for which the last run was stopped
+            while not self._stop_signal:
+                if follower.deadline == too_short or (spell := follower.use(timeout=0)) is None:
+                    self._next_event(math.inf)
+                    continue
+                try:
+                    status, too_short = self._run_once(spell)
+                finally:
+                    follower.release(spell)
+                if status is not None:
+                    return status
+        return 0
+
+    def _wake(self) -> None:
+        self._events.put(0)
+
+    def _next_event(self, until: float) -> int:
+        with suppress(queue.Empty):
+            event = self._events.get(timeout=None if until == math.inf else max(until - now(), 0))
+            if event in STOP_SIGNALS:
+                self._stop_signal = event
+            return event
+        return 0
+
+    def _run_once(self, spell: Spell) -> tuple[int | None, float]:
+        """Returns the status to exit with, if any, and the spell's deadline when the tree was told to stop."""
+        log.info("leading with token %d: starting %s", spell.token, self._command[0])
+        tree, longest = Tree(self._command, spell.token, self._wake), 0.0
+        while tree.status is None and not self._stop_signal and spell.live:
+            longest = max(longest, spell.deadline - now())
+            if now() >= (term_at := spell.deadline - TERM_SHARE * longest):
+                break
+            if (event := self._next_event(term_at)) in PASSED_SIGNALS:
+                tree.send(event)
+        own_status, deadline = tree.status, spell.deadline
+        if own_status is None and not self._stop_signal:
+            log.info("the tenure with token %d is ending: stopping %s", spell.token, self._command[0])
+        self._stop(tree, spell, min(KILL_SHARE * longest, LONGEST_KILL_MARGIN))
+        if own_status:  # let a member whose command may work take over
+            with suppress(Error):
+                self._agent.request("POST", target("resign", self._election, token=spell.token), timeout=PATIENCE)
+        return (tree.status if self._stop_signal else own_status), deadline
+
+    def _stop(self, tree: Tree, spell: Spell, margin: float) -> None:
+        tree.send(self._stop_signal or signal.SIGTERM)
+        grace_ends_at = now() + self._grace
+        while not tree.dead and now() < (kill_at := min(grace_ends_at, spell.deadline - margin)):
+            self._next_event(kill_at)
+        if not tree.dead:
+            tree.kill()
+            log.warning("%s did not stop in time and was killed", self._command[0])
+        while not tree.dead:
+            self._next_event(math.inf)
