@@ -65,6 +65,11 @@ class Settings:
         return self.member_uid or self.member
 
     @property
+    def proxied_ports(self) -> set[int]:
+        """The app's ports on which it expects a PROXY header."""
+        return {gate.target_port for gate in self.gates if gate.proxy_protocol}
+
+    @property
     def keys(self) -> Keys:
         return Keys.of(self.namespace, self.group, self.group_uid)
 

@@ -1,0 +1,41 @@
+"""A pod's orderly exit from its group.
+
+Only a signal from inside the pod, or the operator's word in the roster, begins it. Anyone may wait for it.
+"""
+
+import asyncio
+from contextlib import suppress
+
+from tenure.election.membership import Membership
+
+CAUSE = "the pod is terminating"
+# The kubelet also runs an app's preStop hook when it only restarts the container, and then nobody is leaving.
+BEGINS_WITHIN = 5.0
+
+
+class Leaving:
+    def __init__(self, membership: Membership) -> None:
+        self._membership = membership
+        self._begun = asyncio.Event()
+        self._released = asyncio.Event()
+        membership.subscribe(self._read_roster)
+
+    def begin(self) -> None:
+        self._begun.set()
+
+    async def run(self) -> None:
+        await self._begun.wait()
+        await self._membership.withdraw(CAUSE)
+        self._released.set()
+
+    async def released(self) -> bool:
+        """Waits until this member has given up its tenures for good. False if it turns out not to be leaving."""
+        if not self._begun.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._begun.wait(), BEGINS_WITHIN)
+        return self._begun.is_set() and await self._released.wait()
+
+    def _read_roster(self) -> None:
+        roster = self._membership.roster
+        if roster and (member := roster.member(self._membership.me.uid)) and member.terminating:
+            self.begin()

@@ -1,0 +1,70 @@
+"""The agent: all its parts, started together and stopped in order."""
+
+import asyncio
+import logging
+import secrets
+from contextlib import AsyncExitStack
+
+from tenure import web
+from tenure.agent import api, jobs
+from tenure.agent.health import Checker
+from tenure.agent.leaving import Leaving
+from tenure.agent.listeners import Listeners, bind_forwarding_port
+from tenure.agent.settings import Settings
+from tenure.agent.status import Status
+from tenure.election.membership import Membership
+from tenure.election.records import Holder
+from tenure.store.connect import connect
+
+log = logging.getLogger(__name__)
+
+
+async def run(settings: Settings, stop: asyncio.Event | None = None, leave: asyncio.Event | None = None) -> None:
+    """Runs until `stop` is set, then hands over and returns. If cancelled, it releases nothing, as in a crash.
+
+    `leave` hands over for good and keeps forwarding. Raises OSError or ValueError if the agent cannot start.
+    """
+    async with AsyncExitStack() as stack:
+        forwards = stack.enter_context(bind_forwarding_port(settings))
+        store = connect(settings.store, settings.credentials)
+        stack.push_async_callback(store.close)
+        me = Holder(
+            uid=settings.uid,
+            name=settings.member,
+            nonce=secrets.token_hex(8),
+            address=settings.address,
+            forward_port=forwards.getsockname()[1],
+        )
+        membership = Membership(store, settings.keys, me)
+        checker = Checker(settings, membership)
+        leaving = Leaving(membership)
+        listeners = Listeners(settings, membership, checker.suspect)
+        await stack.enter_async_context(listeners.open())
+        status = Status(membership, listeners, checker, leaving)
+
+        async def leave_when_told() -> None:
+            await (leave or asyncio.Event()).wait()
+            leaving.begin()
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                parts = [
+                    api.serve(membership, settings.api_port),
+                    membership.run(),
+                    checker.run(),
+                    listeners.take_forwards(forwards),
+                    jobs.run(membership, settings.address, settings.named_ports, settings.proxied_ports),
+                    leaving.run(),
+                    leave_when_told(),
+                    web.serve(status.handle, settings.address, settings.status_port),
+                ]
+                tasks = [group.create_task(part) for part in parts]
+                log.info("%s has started as a member of %s/%s", me.name, settings.namespace, settings.group)
+                await (stop or asyncio.Event()).wait()
+                leaving.begin()
+                await leaving.released()
+                await listeners.linger()
+                for task in tasks:
+                    task.cancel()
+        except ExceptionGroup as failed:
+            raise failed.exceptions[0] from None

@@ -1,0 +1,92 @@
+"""`tenure agent`"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from tenure import logs, names
+from tenure.cli import options
+
+if TYPE_CHECKING:
+    from tenure.agent.settings import Settings
+
+F = TypeVar("F", bound=Callable[..., Any])
+_PORT = click.IntRange(0, 65535)
+
+
+def _option(name: str, text: str, **more: Any) -> Callable[[F], F]:
+    variable = "TENURE_" + name.upper().replace("-", "_")
+    return click.option(f"--{name}", envvar=variable, show_envvar=True, show_default=True, help=text, **more)
+
+
+@click.command()
+@_option("group", "The group's name.", required=True)
+@_option("member", "This member's name on the roster.", required=True)
+@_option("store", "The ensemble: raft://HOST[:PORT],... or zk://HOST[:PORT],...", required=True)
+@_option("namespace", "The group's namespace.", default="default")
+@_option("group-uid", "The group's UID.", default="local")
+@_option("member-uid", "This member's UID, if it is not its name.", default="")
+@_option(
+    "address", "The IP address at which other members reach this one, and it reaches its app.", default="127.0.0.1"
+)
+@_option(
+    "credentials",
+    "A directory with ca.crt, tls.crt and tls.key, for mutual TLS.",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+)
+@_option("api-port", "The port of the API, on 127.0.0.1.", type=_PORT, default=names.API_PORT)
+@_option("status-port", "The port for probes and metrics; 0 is any.", type=_PORT, default=names.STATUS_PORT)
+@_option("forward-port", "The port for forwarded connections; 0 is any.", type=_PORT, default=names.FORWARD_PORT)
+@_option("gates", 'As JSON: [{"name": "http", "port": 18080, "targetPort": 8080}]', default="[]")
+@_option("named-ports", 'The app\'s ports by name, as JSON: {"http": 8080}', default="{}")
+@_option("app-port", "The port that shows the app to be alive, if not the first gate's.", type=click.IntRange(1, 65535))
+@_option("pid-file", "Where to write the process's ID.", type=click.Path(dir_okay=False, path_type=Path))
+@options.log_format
+@options.log_level
+def command(gates: str, named_ports: str, pid_file: Path | None, log_format: str, log_level: str, **given: Any) -> None:
+    """Run one member's agent.
+
+    On SIGTERM it hands over, forwards while connections still come, and exits. A second SIGTERM ends it at once.
+    On SIGUSR1 it hands over for good and keeps running.
+    """
+    import uvloop
+
+    from tenure.agent import settings
+
+    logs.configure(log_format, log_level)
+    for name, parse, text in (
+        ("gates", settings.parse_gates, gates),
+        ("named_ports", settings.parse_named_ports, named_ports),
+    ):
+        try:
+            given[name] = parse(text)
+        except ValueError as error:
+            raise click.ClickException(f"--{name.replace('_', '-')}: {error}") from None
+    try:
+        uvloop.run(_run(settings.Settings(**given), pid_file))
+    except (OSError, ValueError) as error:
+        raise click.ClickException(str(error)) from None
+
+
+async def _run(settings: "Settings", pid_file: Path | None) -> None:
+    import asyncio
+    import gc
+    import os
+    import signal
+    from contextlib import suppress
+
+    from tenure.agent import sidecar
+
+    stop, leave = asyncio.Event(), asyncio.Event()
+    running = asyncio.create_task(sidecar.run(settings, stop, leave))
+    loop = asyncio.get_running_loop()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, lambda: running.cancel() if stop.is_set() else stop.set())
+    loop.add_signal_handler(signal.SIGUSR1, leave.set)
+    if pid_file:
+        pid_file.write_text(f"{os.getpid()}\n")
+    gc.freeze()  # so that collections, which pause the gate, skip all that was imported
+    with suppress(asyncio.CancelledError):
+        await running
