@@ -6,7 +6,7 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 zookeeper:
-  image: zookeeper:3.9.3
+  image: zookeeper:3.9.4
 
 replicas: 2
 watchNamespaces: []

@@ -42,7 +42,6 @@ spec:
           args: [operator]
           {{- include "tenure.container" . | nindent 10 }}
           env:
-            - {name: POD_ID, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             - {name: TENURE_NAMESPACE, value: {{ .Release.Namespace | quote }}}
             - {name: TENURE_WATCH_NAMESPACES, value: {{ join "," .Values.watchNamespaces | quote }}}
             - {name: TENURE_WEBHOOK, value: {{ $name }}-webhook}

@@ -7,7 +7,7 @@
   verbs: [get, list, watch, create, patch, delete]
 - apiGroups: [tenure.dev]
   resources: [leadershipgroups/status, ensembles/status]
-  verbs: [update, patch]
+  verbs: [update]
 - apiGroups: [""]
   resources: [pods]
   verbs: [get, list, watch, patch, delete]
@@ -16,25 +16,25 @@
   verbs: [get, list, watch, patch, delete]
 - apiGroups: [""]
   resources: [services]
-  verbs: [get, list, watch, create, update, patch, delete]
+  verbs: [get, list, watch, create, patch, delete]
 - apiGroups: [""]
   resources: [secrets]
-  verbs: [get, list, watch, create, update]
+  verbs: [get, list, watch, create, patch]
 - apiGroups: [""]
   resources: [events]
   verbs: [create, list]
 - apiGroups: [apps]
   resources: [statefulsets]
-  verbs: [get, list, watch, create, update, patch, delete]
+  verbs: [get, list, watch, create, patch, delete]
 - apiGroups: [policy]
   resources: [poddisruptionbudgets]
-  verbs: [get, list, watch, create, update, patch]
+  verbs: [get, list, watch, create, patch]
 - apiGroups: [discovery.k8s.io]
   resources: [endpointslices]
-  verbs: [get, list, watch, create, update, patch, delete]
+  verbs: [get, list, watch, create, patch, delete]
 - apiGroups: [networking.k8s.io]
   resources: [networkpolicies]
-  verbs: [get, list, watch, create, update, patch, delete]
+  verbs: [get, list, watch, create, patch, delete]
 {{- end }}
 {{- $name := include "tenure.name" . }}
 apiVersion: v1
@@ -45,7 +45,7 @@ metadata:
   labels: {{- include "tenure.labels" . | nindent 4 }}
 {{ include "tenure.grant" (dict "root" . "name" $name "rules" (include "tenure.rules" .)) }}
 {{- /* The webhook's two objects, by name. */}}
-{{- range $kind, $rule := dict "Role" (list "" "secrets" "update") "ClusterRole" (list "admissionregistration.k8s.io" "mutatingwebhookconfigurations" "patch") }}
+{{- range $kind, $rule := dict "Role" (list "" "secrets") "ClusterRole" (list "admissionregistration.k8s.io" "mutatingwebhookconfigurations") }}
 {{- $metadata := dict "name" (printf "%s-webhook" $name) "labels" (include "tenure.labels" $ | fromYaml) }}
 {{- if eq $kind "Role" }}{{ $_ := set $metadata "namespace" $.Release.Namespace }}{{ end }}
 ---
@@ -56,7 +56,13 @@ rules:
   - apiGroups: [{{ index $rule 0 | quote }}]
     resources: [{{ index $rule 1 }}]
     resourceNames: [{{ $name }}-webhook]
-    verbs: [get, list, watch, {{ index $rule 2 }}]
+    verbs: [get, patch]
+  {{- if and (eq $kind "ClusterRole") $.Values.watchNamespaces }}
+  # Deleting a namespace removes the operator's Role before the operator can remove its finalizers.
+  - apiGroups: [tenure.dev]
+    resources: [leadershipgroups]
+    verbs: [get, list, watch, patch]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $kind }}Binding

@@ -36,7 +36,6 @@ webhooks:
     objectSelector:
       matchExpressions:
         - {key: tenure.dev/group, operator: Exists}
-        - {key: tenure.dev/group, operator: NotIn, values: [""]}
     {{- with .Values.watchNamespaces }}
     namespaceSelector:
       matchExpressions:

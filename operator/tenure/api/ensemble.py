@@ -21,8 +21,17 @@ class Storage(Model):
 
 
 class External(Model):
-    connect: str = Field(min_length=1, max_length=2048)
-    """The connect string, such as `zk-0:2181,zk-1:2181/chroot`."""
+    connect: str = Field(
+        min_length=1,
+        max_length=2048,
+        json_schema_extra=rules(
+            rule(
+                "self.find('/.*[^/[:space:]]') == oldSelf.find('/.*[^/[:space:]]')",
+                f"the chroot in connect cannot change: {TWO_STORES}",
+            )
+        ),
+    )
+    """The connect string, such as `zk-0:2181,zk-1:2181/chroot`. The hosts can change; the chroot cannot."""
     secret_ref: Reference | None = None
     """A Secret with a digest credential, TLS files or both."""
 

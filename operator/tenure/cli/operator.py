@@ -1,5 +1,6 @@
 """`tenure operator`."""
 
+from datetime import timedelta
 from typing import Any
 
 import click
@@ -10,6 +11,18 @@ from tenure.cli import options
 
 def _names(context: click.Context, parameter: click.Parameter, text: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(text.replace(",", " ").split()))
+
+
+def _lifetime(context: click.Context, parameter: click.Parameter, text: str) -> timedelta:
+    from tenure.api.fields import millis
+
+    try:
+        lifetime = timedelta(milliseconds=millis(text))
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+    if not timedelta(seconds=30) <= lifetime <= timedelta(hours=87600):
+        raise click.BadParameter("it must be from 30s to 87600h")
+    return lifetime
 
 
 def _option(flag: str, *name: str, **details: Any) -> Any:
@@ -24,6 +37,9 @@ def _option(flag: str, *name: str, **details: Any) -> Any:
 @_option("--image-pull-policy", type=click.Choice(["Always", "IfNotPresent", "Never"]), help="For those images.")
 @_option("--watch-namespaces", "namespaces", default="", callback=_names, help="Serve only these, separated by commas.")
 @_option("--status-port", default=8080, type=click.IntRange(1, 65535), help="For /healthz, /readyz and /metrics.")
+@_option("--namespace", default="tenure-system", help="Where the webhook's Service and Secret are.")
+@_option("--webhook", default="", help="The name of those and of its configuration. Without it no pod is injected.")
+@_option("--certificate-lifetime", default="8760h", callback=_lifetime, help="They renew after a third of it.")
 @options.log_format
 @options.log_level
 def command(log_format: str, log_level: str, **settings: Any) -> None:

@@ -23,7 +23,6 @@ from tenure import pki, tls
 
 Files = dict[str, bytes]
 
-MIN_LIFETIME = timedelta(seconds=30)
 _FORMAT = b"1"
 _CA_LIFETIMES = 4
 _MAX_CAS = 3

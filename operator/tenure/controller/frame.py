@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from datetime import timedelta
 
 import kopf
 
@@ -19,6 +20,9 @@ class Options:
     image_pull_policy: str | None = None
     namespaces: tuple[str, ...] = ()  # empty: all
     status_port: int = 8080
+    namespace: str = ""  # the operator's own
+    webhook: str = ""  # the name of its Service, Secret and configuration; empty: serve none
+    certificate_lifetime: timedelta = timedelta(days=365)
 
 
 class Frame:

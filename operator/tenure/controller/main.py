@@ -9,8 +9,10 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from tenure import web
 from tenure.controller import metrics, watches
+from tenure.controller.ensembles import Ensembles
 from tenure.controller.frame import Frame, Options
 from tenure.controller.kube import Kube
+from tenure.controller.webhook import Webhook
 from tenure.version import VERSION
 
 log = logging.getLogger(__name__)
@@ -20,6 +22,9 @@ STOP_TIMEOUT = 3.0
 
 def install(frame: Frame) -> None:
     """Each part registers its watches, queues and tasks."""
+    ensembles = Ensembles(frame)
+    if frame.options.webhook:
+        Webhook(frame, ensembles)
 
 
 async def run(options: Options) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from tenure import names
 from tenure.api.ensemble import Bootstrap, EnsembleSpec
+from tenure.store.base import Store
 
 DATA_DIRECTORY = "/data"  # a node's volume
 CREDENTIALS_DIRECTORY = "/credentials"  # the nodes' Secret
@@ -23,13 +24,21 @@ class Site:
     image: str  # spec.image, or the default for its back end
     annotations: Mapping[str, str]
     bootstrap: Bootstrap | None  # as recorded in status
-    pods: Mapping[str, Mapping[str, Any]]  # by name
+    pods: Mapping[str, dict[str, Any]]  # by name
     credentials: Path  # the operator's own directory for this ensemble
     seed: bytes = field(repr=False)  # random, secret and constant: derive passwords from it
     external_secret: Mapping[str, bytes] = field(repr=False)  # the content of external.secretRef
+    # These two are there for `containers` and `observe`, not yet for `files`.
+    store: Store | None = None  # the operator's client
+    node_files: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # the content of the nodes' Secret
 
     def pod_name(self, ordinal: int) -> str:
         return f"{names.ensemble_objects(self.name)}-{ordinal}"
+
+    def ordinal(self, pod: str) -> int | None:
+        """None for a name that is not one of this ensemble's pods."""
+        stem, _, number = pod.rpartition("-")
+        return int(number) if stem == names.ensemble_objects(self.name) and number.isdecimal() else None
 
     def host(self, pod: str) -> str:
         return f"{pod}.{service_host(self.namespace, self.name)}"
@@ -55,6 +64,10 @@ class Observation:
     record: Bootstrap | None = None  # to be written to status, on condition that the Ensemble has not changed
     replicas: int | None = None  # how many pods must run; None: as many as now, or as the spec has if that is more
     acted: bool = False  # something was changed, so look again at once
+
+    @property
+    def serving(self) -> set[str]:
+        return {pod for pod, state in self.nodes.items() if self.ready and state in ("Leader", "Follower")}
 
 
 class Backend(Protocol):

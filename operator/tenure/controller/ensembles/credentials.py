@@ -1,0 +1,99 @@
+"""Keeps an ensemble's Secrets: its CA, and the credentials that the CA signs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from http import HTTPStatus
+
+from tenure import names
+from tenure.controller import kinds
+from tenure.controller.certificates import Authority, BadSecret, Files, secret_data, secret_files
+from tenure.controller.ensembles.objects import selector
+from tenure.controller.frame import Frame
+from tenure.controller.kinds import SECRETS, Obj, key_of, name_of
+from tenure.controller.kube import ApiError
+from tenure.controller.owned import Foreign, adopted
+
+# A change to a pod makes the kubelet refresh its mounted Secrets at once, and not a minute or more later.
+REFRESH_ANNOTATION = "tenure.dev/credentials"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wanted:
+    owner: Obj
+    name: str
+    identity: str
+    hosts: Sequence[str] = ()
+    extra: Mapping[str, bytes]
+    pods: Sequence[Obj]  # that mount it
+
+
+def authority_name(ensemble: str) -> str:
+    return f"{names.ensemble_objects(ensemble)}-ca"
+
+
+class Credentials:
+    """No request is made while nothing is due. Before a write, all that it rests on is read from the server."""
+
+    def __init__(self, frame: Frame) -> None:
+        self._frame = frame
+        self._lifetime = frame.options.certificate_lifetime
+
+    async def authority(self, ensemble: Obj, *, fresh: bool = False) -> Authority:
+        """Made or renewed if that is due. Raises Foreign and BadSecret."""
+        name = authority_name(name_of(ensemble))
+        secret = await self._read(ensemble, name, fresh=fresh)
+        try:
+            authority = Authority.load(secret_files(secret))
+        except BadSecret as error:
+            raise BadSecret(f"Secret {name} cannot be used: {error}") from None
+        renewed = authority.renewed(self._lifetime, datetime.now(UTC))
+        if renewed == authority and secret and SECRETS.covers(secret):
+            return authority
+        await self._write(ensemble, name, secret, renewed.files(), ensemble)
+        return renewed
+
+    async def keep(self, ensemble: Obj, wanted: Wanted) -> tuple[Files, float]:
+        """Returns the Secret's content, and the seconds until something is due. Raises Foreign and BadSecret."""
+        for fresh in (False, True):
+            authority = await self.authority(ensemble, fresh=fresh)
+            secret = await self._read(wanted.owner, wanted.name, fresh=fresh)
+            present, now = secret_files(secret), datetime.now(UTC)
+            files, due = authority.credential(
+                present, self._lifetime, now, identity=wanted.identity, hosts=wanted.hosts
+            )
+            files |= wanted.extra
+            if files == present and secret and SECRETS.covers(secret):
+                break
+        else:
+            written = await self._write(wanted.owner, wanted.name, secret, files, ensemble)
+            for pod in wanted.pods:
+                await self._refresh(pod, kinds.version_of(written))
+        return files, max((due - datetime.now(UTC)).total_seconds(), 0) + 0.1
+
+    async def _read(self, owner: Obj, name: str, *, fresh: bool) -> Obj | None:
+        key = key_of(owner)[0], name
+        secret = None if fresh else self._frame.cache.get(SECRETS, *key)
+        if not secret or not kinds.owned_by(secret, owner):
+            secret = await self._frame.kube.get(SECRETS, *key)
+        if secret and not kinds.owned_by(secret, owner):
+            raise Foreign(SECRETS, name)
+        return secret
+
+    async def _write(self, owner: Obj, name: str, secret: Obj | None, files: Files, ensemble: Obj) -> Obj:
+        await self._frame.owned.confirm(owner)
+        wanted = adopted({"metadata": {"name": name, "labels": selector(name_of(ensemble))}}, owner)
+        if secret is None:
+            return await self._frame.kube.create(SECRETS, wanted | {"data": secret_data(files)})
+        data = dict.fromkeys(secret.get("data") or ()) | secret_data(files)
+        return await self._frame.kube.patch(SECRETS, secret, wanted | {"data": data})
+
+    async def _refresh(self, pod: Obj, version: str) -> None:
+        if not pod.get("status", {}).get("podIP"):
+            return
+        change = {"metadata": {"uid": kinds.uid_of(pod), "annotations": {REFRESH_ANNOTATION: version}}}
+        try:
+            await self._frame.kube.request("PATCH", kinds.MEMBER_PODS.path(*key_of(pod)), change)
+        except ApiError as error:
+            if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT, HTTPStatus.UNPROCESSABLE_ENTITY):
+                raise

@@ -1,0 +1,128 @@
+"""Every Ensemble that the operator watches, and what groups need from them."""
+
+import asyncio
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from tenure import clock, names, tls
+from tenure.api.ensemble import EnsembleSpec
+from tenure.api.group import GroupSpec
+from tenure.controller import kinds
+from tenure.controller.certificates import BadSecret
+from tenure.controller.ensembles.credentials import Credentials, Wanted
+from tenure.controller.ensembles.keeper import Keeper, backend_for
+from tenure.controller.frame import Frame
+from tenure.controller.kinds import ENSEMBLES, Key, Obj, key_of, uid_of
+from tenure.election.keys import Keys
+from tenure.store.base import Store
+
+_STARTUP_SECONDS = 10.0
+# Timers stand still while a machine is suspended, and certificates do not.
+_LONGEST_WAIT = 3600.0
+
+
+class Ensembles:
+    def __init__(self, frame: Frame) -> None:
+        self._frame = frame
+        self._keepers: dict[Key, Keeper] = {}
+        self._subscribers: list[Callable[[str, str], object]] = []
+        self._credentials = Credentials(frame)
+        self._directory = tempfile.TemporaryDirectory(prefix="tenure-")
+        self._started: float | None = None
+        self._queue = frame.queue("ensemble", self._reconcile, longest_retry=5.0)
+        frame.tasks.append(self._close_at_exit)
+        frame.cache.watch(ENSEMBLES, self._on_ensemble)
+        frame.cache.watch(kinds.SECRETS, partial(self._on_part, tell=True))
+        for kind in (kinds.ENSEMBLE_PODS, kinds.CLAIMS, kinds.STATEFUL_SETS, kinds.SERVICES, kinds.BUDGETS):
+            frame.cache.watch(kind, self._on_part)
+
+    def subscribe(self, callback: Callable[[str, str], object]) -> None:
+        """`callback(namespace, ensemble)` when its store, address, status or credentials may have changed."""
+        self._subscribers.append(callback)
+
+    def store(self, namespace: str, name: str) -> Store | None:
+        """The operator's shared client. It is replaced when the address or the credential changes."""
+        keeper = self._keeper(namespace, name)
+        return keeper.store if keeper else None
+
+    def address(self, group: Obj) -> str | None:
+        """For the group's agents. None while the Ensemble that it refers to is missing, or has no valid address."""
+        (namespace, name), spec = key_of(group), GroupSpec.model_validate(group["spec"])
+        ensemble = spec.ensemble or EnsembleSpec()
+        if spec.ensemble_ref:
+            shared = self._frame.cache.get(ENSEMBLES, namespace, spec.ensemble_ref.name)
+            if shared is None:
+                return None
+            ensemble = EnsembleSpec.model_validate(shared["spec"])
+        try:
+            return backend_for(ensemble).address(namespace, spec.ensemble_name(name), ensemble)
+        except ValueError:
+            return None
+
+    async def ensure_group_secret(self, group: Obj) -> float | None:
+        """Returns the seconds until the next renewal, or None if the Ensemble cannot sign yet. Raises Foreign."""
+        namespace, name = key_of(group)
+        key = namespace, GroupSpec.model_validate(group["spec"]).ensemble_name(name)
+        keeper, ensemble = self._keeper(*key), self._frame.cache.get(ENSEMBLES, *key)
+        if not keeper or not keeper.site or not ensemble:
+            return None
+        identity = tls.GROUP + Keys.of(namespace, name, uid_of(group)).prefix
+        wanted = Wanted(
+            owner=group,
+            name=names.group_secret(name),
+            identity=identity,
+            extra=keeper.backend.files(keeper.site, identity),
+            pods=self._frame.cache.list(kinds.MEMBER_PODS, namespace, {names.GROUP_LABEL: name}),
+        )
+        try:
+            _, due = await self._credentials.keep(ensemble, wanted)
+        except BadSecret:
+            return None  # the Ensemble's status says so
+        return min(due, _LONGEST_WAIT)
+
+    def _keeper(self, namespace: str, name: str) -> Keeper | None:
+        keeper, ensemble = self._keepers.get((namespace, name)), self._frame.cache.get(ENSEMBLES, namespace, name)
+        return keeper if keeper and ensemble and keeper.uid == uid_of(ensemble) else None
+
+    def _on_ensemble(self, old: Obj | None, new: Obj | None) -> None:
+        key = key_of(new or old or {})
+        self._queue.add(*key)
+        self._tell(*key)
+
+    def _on_part(self, old: Obj | None, new: Obj | None, *, tell: bool = False) -> None:
+        for obj in filter(None, (old, new)):
+            if name := kinds.labels(obj).get(names.ENSEMBLE_LABEL):
+                self._queue.add(key_of(obj)[0], name)
+                if tell:
+                    self._tell(key_of(obj)[0], name)
+
+    def _tell(self, namespace: str, name: str) -> None:
+        for callback in self._subscribers:
+            callback(namespace, name)
+
+    async def _reconcile(self, namespace: str, name: str) -> float | None:
+        self._started = self._started or clock.now()
+        key = namespace, name
+        if key in self._keepers and not self._keeper(*key):
+            gone = self._keepers.pop(key)
+            self._tell(*key)
+            await gone.close()
+        if (ensemble := self._frame.cache.get(ENSEMBLES, *key)) is None:
+            return None
+        if key not in self._keepers:
+            directory = Path(self._directory.name, uid_of(ensemble))
+            inherited = clock.now() - self._started < _STARTUP_SECONDS
+            self._keepers[key] = Keeper(
+                self._frame, ensemble, directory, partial(self._tell, *key), inherited=inherited
+            )
+        return await self._keepers[key].reconcile(ensemble)
+
+    async def _close_at_exit(self) -> None:
+        self._started = self._started or clock.now()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await asyncio.gather(*(keeper.close() for keeper in self._keepers.values()), return_exceptions=True)
+            self._directory.cleanup()
