@@ -340,7 +340,8 @@ spec:
                           yet.
                     type: object
                     description: Each node's volume. The volumes are deleted with the Ensemble.
-                    default: {}
+                    default:
+                      size: 1Gi
                   resources:
                     properties:
                       requests:
@@ -466,7 +467,8 @@ spec:
                     type: object
                 type: object
                 description: Settings for the leader Services.
-                default: {}
+                default: &id005
+                  type: ClusterIP
               agent:
                 properties:
                   resources:
@@ -500,7 +502,8 @@ spec:
                     default: 4040
                 type: object
                 description: Settings for the injected container. They apply to new pods.
-                default: {}
+                default: &id006
+                  port: 4040
               networkPolicy:
                 description: Make a NetworkPolicy that closes the app's target ports to other pods, so that nothing gets around
                   the gate.
@@ -558,8 +561,14 @@ spec:
             - fieldPath: .networkPolicy
               message: 'networkPolicy needs gate: Proxy'
               rule: '!self.networkPolicy || self.gate != ''None'''
+            default:
+              leaseDuration: 2s
+              gate: Proxy
+              drainTimeout: 2s
+              service: *id005
+              agent: *id006
+              networkPolicy: false
             description: What you want. Every field is optional.
-            default: {}
           status:
             properties:
               observedGeneration:
@@ -826,7 +835,8 @@ spec:
                       yet.
                 type: object
                 description: Each node's volume. The volumes are deleted with the Ensemble.
-                default: {}
+                default: &id001
+                  size: 1Gi
               resources:
                 properties:
                   requests:
@@ -917,8 +927,11 @@ spec:
             - fieldPath: .replicas
               message: 'replicas cannot change on ZooKeeper: restarting servers with a new list can make two quorums'
               rule: self.backend != 'ZooKeeper' || has(self.external) || self.replicas == oldSelf.replicas
+            default:
+              backend: Raft
+              replicas: 3
+              storage: *id001
             description: What you want. Every field is optional.
-            default: {}
           status:
             properties:
               observedGeneration:

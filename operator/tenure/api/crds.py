@@ -65,8 +65,7 @@ def _definition(
         "apiVersion": {"type": "string"},
         "kind": {"type": "string"},
         "metadata": {"type": "object", "properties": {"name": {"type": "string", "maxLength": MAX_NAME_LENGTH}}},
-        "spec": _schema(spec, defaults=True)
-        | {"description": "What you want. Every field is optional.", "default": {}},
+        "spec": _schema(spec, defaults=True) | {"description": "What you want. Every field is optional."},
         "status": _schema(status, defaults=False) | {"description": "What the operator last saw."},
     }
     version = {
@@ -119,8 +118,9 @@ def _schema(model: type[Model], *, defaults: bool) -> Schema:
         default = node.pop("default", None)
         if "properties" in node:
             node["properties"] = {name: convert(child) for name, child in node["properties"].items()}
-            # An empty default is enough: the API server goes on to fill in the object's own.
-            default = None if default is None else {}
+            # Spelled out, because the API server checks a default against the rules before it fills in the fields.
+            filled = {name: child["default"] for name, child in node["properties"].items() if "default" in child}
+            default = None if default is None else filled
         elif default in ([], {}):
             default = None
         if defaults and default is not None:
@@ -130,4 +130,4 @@ def _schema(model: type[Model], *, defaults: bool) -> Schema:
                 node[key] = convert(node[key])
         return node
 
-    return convert(root)
+    return convert(root | {"default": {}})

@@ -112,9 +112,9 @@ class Founder(Model):
 class Bootstrap(Model):
     cluster: str
     """The cluster's identity. A recovery makes a new one."""
-    members: list[Founder] = []
+    members: list[Founder] = Field([])
     """On Raft, the first nodes."""
-    replaces: list[str] = []
+    replaces: list[str] = Field([])
     """On Raft, the clusters that a recovery has ended."""
 
 

@@ -33,16 +33,16 @@ class Diagnosis:
 
     async def of(self, site: Site, stateful_set: Obj | None, claims: Mapping[str, Obj]) -> Trouble | None:
         for claim in claims.values():
-            if claim.get("status", {}).get("phase") != "Bound" and age(claim) > GRACE_SECONDS:
-                if cause := await self._complaint(claim):
-                    return Trouble("ClaimNotBound", f"claim {name_of(claim)} cannot bind: {cause}")
+            late = claim.get("status", {}).get("phase") != "Bound" and age(claim) > GRACE_SECONDS
+            if late and (cause := await self._complaint(claim)):
+                return Trouble("ClaimNotBound", f"claim {name_of(claim)} cannot bind: {cause}")
         for name, pod in site.pods.items():
             if age(pod) > GRACE_SECONDS and (cause := _pod_complaint(pod)):
                 return Trouble("PodNotRunning", f"pod {name} {cause}")
-        if stateful_set and len(site.pods) < stateful_set["spec"]["replicas"] and age(stateful_set) > GRACE_SECONDS:
-            if cause := await self._complaint(stateful_set):
-                return Trouble("PodNotCreated", cause)
-        return None
+        if not stateful_set or len(site.pods) >= stateful_set["spec"]["replicas"] or age(stateful_set) < GRACE_SECONDS:
+            return None
+        cause = await self._complaint(stateful_set)
+        return Trouble("PodNotCreated", cause) if cause else None
 
     async def _complaint(self, obj: Obj) -> str:
         """Only Events say why a claim does not bind, or why a pod was refused."""
