@@ -1,0 +1,260 @@
+"""The client of the Raft store.
+
+It holds a connection to every node, and each node says when it starts or stops leading. So when a leader dies
+without a word, requests and watches move the moment its successor can serve.
+"""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+
+from tenure import clock, tls
+from tenure.raft import wire
+from tenure.raft.link import Link
+from tenure.raft.machine import Command, Purge, Txn
+from tenure.raft.pool import Pool
+from tenure.raft.wire import Code, Failed
+from tenure.store.base import DEFAULT_TIMEOUT, Committed, Conflict, Entry, Outcome, Refused, Unavailable, Unknown
+
+log = logging.getLogger(__name__)
+
+RETRY_PAUSE = 0.02
+WATCH_RETRY = 1.0
+
+
+@dataclass(slots=True, eq=False)
+class _Watch:
+    key: str
+    id: int = 0  # new for each subscription, so that nothing from an earlier one is believed
+    latest: Entry | None = None
+    news: asyncio.Event = field(default_factory=asyncio.Event)
+    complaint: str = ""
+
+
+class RaftStore:
+    def __init__(self, hosts: str, credentials: Path | None = None) -> None:
+        self._seeds = [wire.parse_address(host) for host in hosts.strip().rstrip("/").split(",") if host.strip()]
+        if not self._seeds:
+            raise ValueError("the store address names no host after raft://")
+        self._pool = Pool(
+            tls.Credentials(credentials) if credentials else None,
+            lambda: wire.Hello(wire.VERSION),
+            self._on_frame,
+            self._on_link,
+            lambda: () if self._leader else self._seeds,
+        )
+        self._notices: dict[Link, wire.Notice] = {}
+        self._leader: Link | None = None
+        self._led = asyncio.Event()
+        self._term = ("", 0)  # the cluster and term of the newest leader that we have used
+        self._ids = count(1)
+        self._calls: dict[int, tuple[Link, asyncio.Future[wire.Answer]]] = {}
+        self._watches: dict[int, _Watch] = {}
+        self._closed = False
+
+    async def get(self, key: str, *, timeout: float = DEFAULT_TIMEOUT, quorum: bool = False) -> Entry | None:
+        """With `quorum` the leader asks a majority even if it has a lease, so the read rests on no clock."""
+        _refuse(wire.key_fault(key))
+        answer, _ = await self._call(lambda id: wire.Get(id, key, quorum), clock.now() + timeout)
+        if not isinstance(answer, wire.Value):
+            raise _unavailable(answer)
+        return Entry(key, *answer.item) if answer.item else None
+
+    async def list(self, folder: str, *, timeout: float = DEFAULT_TIMEOUT) -> Sequence[Entry]:
+        _refuse(wire.folder_fault(folder))
+        deadline = clock.now() + timeout
+        entries: list[Entry] = []
+        while True:
+            page, _ = await self._call(lambda id: wire.List(id, folder, entries[-1].key if entries else ""), deadline)
+            if not isinstance(page, wire.Page):
+                raise _unavailable(page)
+            entries.extend(Entry(*item) for item in page.items)
+            if not page.more:
+                return entries
+
+    async def watch(self, key: str) -> AsyncGenerator[Entry | None, None]:
+        _refuse(wire.key_fault(key))
+        watch = _Watch(key)
+        self._subscribe(watch)
+        self._pool.search()
+        given: object = watch
+        try:
+            while True:
+                await watch.news.wait()
+                watch.news.clear()
+                if watch.latest != given:
+                    given = watch.latest
+                    yield watch.latest
+        finally:
+            del self._watches[watch.id]
+            if self._leader:
+                self._leader.send(wire.Unwatch(watch.id))
+
+    async def txn(
+        self,
+        checks: Mapping[str, str | None],
+        puts: Mapping[str, bytes] = {},
+        deletes: Sequence[str] = (),
+        *,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> Outcome:
+        # Versions never repeat, so one that replaces a version it checks can be sent twice and commit only once.
+        repeatable = not (puts or deletes) or any(checks.get(key) for key in (*puts, *deletes))
+        answer, repeated = await self._propose(Txn(dict(checks), dict(puts), [*deletes]), timeout, repeatable)
+        if not isinstance(answer, wire.Done):
+            return Unknown(str(_unavailable(answer)))
+        if answer.version is not None:
+            return Committed(dict.fromkeys(puts, answer.version))
+        return Unknown("the Raft leader changed") if repeated and (puts or deletes) else Conflict()
+
+    async def purge(self, folder: str, *, timeout: float = DEFAULT_TIMEOUT) -> None:
+        answer, _ = await self._propose(Purge(folder), timeout, repeatable=True)
+        if not isinstance(answer, wire.Done):
+            raise _unavailable(answer)
+
+    async def close(self) -> None:
+        self._closed = True
+        await self._pool.close()
+        self._led.set()
+
+    async def _propose(self, command: Command, timeout: float, repeatable: bool) -> tuple[wire.Answer, bool]:
+        _refuse(wire.command_fault(command))
+        return await self._call(lambda id: wire.Propose(id, command), clock.now() + timeout, repeatable)
+
+    async def _call(
+        self, make: Callable[[int], wire.Request], deadline: float, repeatable: bool = True
+    ) -> tuple[wire.Answer, bool]:
+        """The answer, and whether an earlier try may have been carried out too."""
+        loop = asyncio.get_running_loop()
+        repeated = False
+        while link := self._leader or await self._find_leader(deadline):
+            id, future = next(self._ids), loop.create_future()
+            self._calls[id] = link, future
+            timer = loop.call_later(deadline - clock.now(), self._give_up, id, "the Raft leader did not answer in time")
+            link.send(make(id))
+            if len(self._calls) == 1:
+                link.flush()
+            try:
+                answer: wire.Answer = await future
+            finally:
+                timer.cancel()
+                del self._calls[id]
+            if not isinstance(answer, Failed):
+                return answer, repeated
+            if answer.code is Code.REFUSED:
+                if repeated:
+                    return answer, repeated
+                raise Refused(answer.reason)
+            repeated |= answer.code is Code.UNKNOWN
+            if (repeated and not repeatable) or clock.now() + RETRY_PAUSE >= deadline:
+                return answer, repeated
+            if link is self._leader:
+                await asyncio.sleep(RETRY_PAUSE)
+        if self._closed:
+            cause = "the client is closed"
+        elif self._notices:
+            cause = "the ensemble has no leader that can be reached"
+        else:
+            cause = f"no node of the ensemble answers ({self._pool.trouble or 'timed out'})"
+        return Failed(0, Code.NOT_LEADER, cause), repeated
+
+    async def _find_leader(self, deadline: float) -> Link | None:
+        self._pool.search()
+        try:
+            async with asyncio.timeout(deadline - clock.now()):
+                while not (self._leader or self._closed):
+                    await self._led.wait()
+        except TimeoutError:
+            return None
+        return self._leader
+
+    def _give_up(self, id: int, cause: str) -> None:
+        self._answer(Failed(id, Code.UNKNOWN, cause))
+
+    def _answer(self, answer: wire.Answer) -> None:
+        if (call := self._calls.get(answer.id)) and not call[1].done():
+            call[1].set_result(answer)
+
+    def _on_frame(self, link: Link, frame: wire.Frame) -> None:
+        match frame:
+            case wire.Value() if watch := self._watches.get(frame.id):
+                watch.latest = Entry(watch.key, *frame.item) if frame.item else None
+                watch.news.set()
+            case Failed() if watch := self._watches.get(frame.id):
+                if frame.code is not Code.NOT_LEADER and frame.reason != watch.complaint:
+                    watch.complaint = frame.reason
+                    log.warning("cannot watch %s: %s", watch.key, frame.reason)
+                asyncio.get_running_loop().call_later(WATCH_RETRY, self._watch_again, frame.id)
+            case wire.Value() | wire.Done() | wire.Page() | Failed():
+                self._answer(frame)
+            case wire.Notice():
+                self._notices.pop(link, None)
+                self._notices[link] = frame
+                for endpoint in frame.others:
+                    self._pool.learn(endpoint)
+                self._choose_leader()
+
+    def _on_link(self, link: Link) -> None:
+        if link.closed:
+            self._notices.pop(link, None)
+            self._abandon(lambda used: used is link, f"lost the Raft leader: {link.cause}")
+            self._choose_leader()
+
+    def _abandon(self, which: Callable[[Link], bool], cause: str) -> None:
+        for id, (link, _) in self._calls.items():
+            if which(link):
+                self._give_up(id, cause)
+
+    def _choose_leader(self) -> None:
+        cluster, term = self._term
+
+        def rank(link: Link) -> tuple[bool, int, bool, bool]:
+            notice = self._notices[link]
+            # Another cluster has a leader only after a recovery has ended ours.
+            return notice.cluster != cluster, notice.term, not link.superseded, link is self._leader
+
+        claims = [link for link, n in self._notices.items() if n.serving and (n.cluster != cluster or n.term >= term)]
+        old, new = self._leader, max(claims, key=rank, default=None)
+        if new is old and (not new or self._term == (self._notices[new].cluster, self._notices[new].term)):
+            return
+        self._leader = new
+        if not new:
+            self._led.clear()
+            self._pool.search()
+            return
+        notice = self._notices[new]
+        if self._term != (notice.cluster, notice.term):
+            self._term = notice.cluster, notice.term
+            # Whatever these said of themselves is out of date, and they may be too dead to take it back.
+            for link in claims:
+                if (self._notices[link].cluster, self._notices[link].term) != self._term:
+                    del self._notices[link]
+            self._abandon(lambda used: used.node != new.node, "the Raft leader changed")
+        self._led.set()
+        for watch in [*self._watches.values()]:
+            if old:
+                old.send(wire.Unwatch(watch.id))
+            self._subscribe(watch)
+
+    def _subscribe(self, watch: _Watch) -> None:
+        self._watches.pop(watch.id, None)
+        watch.id = next(self._ids)
+        self._watches[watch.id] = watch
+        if self._leader:
+            self._leader.send(wire.Watch(watch.id, watch.key))
+
+    def _watch_again(self, id: int) -> None:
+        if watch := self._watches.get(id):
+            self._subscribe(watch)
+
+
+def _refuse(fault: str | None) -> None:
+    if fault:
+        raise Refused(fault)
+
+
+def _unavailable(answer: wire.Answer) -> Unavailable:
+    return Unavailable(answer.reason if isinstance(answer, Failed) else "the node's answer does not fit the request")

@@ -1,0 +1,196 @@
+"""Real `tenure node` processes on loopback.
+
+    async with RaftCluster(tmp_path, size=3, tls=True) as cluster:
+        store = cluster.store()                  # closed with the cluster
+        cluster.address                          # raft://...
+        cluster.credentials(tls.GROUP + prefix)  # a directory, or None without TLS
+        (await cluster.leader()).kill()          # also: start, terminate, freeze, thaw, wipe
+
+Outside a loop, `with RaftCluster(...)` does the same. For a store inside the test's own process, which starts
+far more quickly, see `tenure.raft.server.single_node`.
+"""
+
+import asyncio
+import random
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from tenure import tls as identities
+from tenure.election import keys
+from tenure.raft.admin import Admin, AdminError
+from tenure.raft.plan import Record, Settled, next_step
+from tenure.raft.wire import Order
+from tenure.store.connect import connect
+from tests.support.credentials import new_ca, write_credentials
+from tests.support.waiting import eventually
+
+
+def free_port(host):
+    """Below the ephemeral range, so that no outgoing connection takes it while its node is down."""
+    while True:
+        port = random.SystemRandom().randrange(10000, 30000)
+        with suppress(OSError), socket.create_server((host, port)):
+            return port
+
+
+class NodeProcess:
+    def __init__(self, directory, host, credentials=None):
+        self.host, self.credentials = host, credentials
+        self.data, self.log = directory / "data", directory / "log"
+        self.port, self.status_port = free_port(host), free_port(host)
+        self.address = f"{host}:{self.port}"  # advertised
+        self.arguments = []
+        self.launcher = [sys.executable, "-m", "tenure"]
+        self.process = None
+        directory.mkdir(parents=True, exist_ok=True)
+
+    @property
+    def direct(self):
+        return f"{self.host}:{self.port}"
+
+    @property
+    def running(self):
+        return self.process is not None and self.process.poll() is None
+
+    def command(self):
+        flags = {"data": self.data, "advertise": self.address, "listen": self.host, "port": self.port}
+        flags |= {"status-port": self.status_port} | ({"credentials": self.credentials} if self.credentials else {})
+        return [*self.launcher, "node", *(f"--{name}={value}" for name, value in flags.items()), *self.arguments]
+
+    def start(self, **options):
+        with self.log.open("ab") as log:
+            self.process = subprocess.Popen(self.command(), stdout=log, stderr=log, **options)
+
+    def kill(self):
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+
+    async def terminate(self):
+        """Its exit code."""
+        self.process.terminate()
+        await eventually(lambda: not self.running, "the node to exit")
+        return self.process.returncode
+
+    def freeze(self):
+        """It falls silent, and its connections stay open."""
+        self.process.send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    def wipe(self):
+        self.kill()
+        shutil.rmtree(self.data)
+
+
+class RaftCluster:
+    """Also plays the operator's part, in `converge`."""
+
+    def __init__(self, directory, size=3, tls=False):
+        self.directory, self.size = directory, size
+        self.ca = new_ca() if tls else None
+        self.nodes, self.founding = [], None
+        self._credentials, self._stores = {}, []
+        # An address for each node, away from those of other clusters on this machine.
+        self._network = "127.{}.{}".format(*random.SystemRandom().sample(range(1, 255), 2))
+        self.admin = Admin(self.credentials(identities.OPERATOR))
+        for _ in range(size):
+            self.add_node()
+
+    @property
+    def address(self):
+        return "raft://" + ",".join(node.address for node in self.nodes)
+
+    def credentials(self, identity=identities.OPERATOR):
+        if self.ca and identity not in self._credentials:
+            directory = self.directory / f"credentials-{len(self._credentials)}"
+            self._credentials[identity] = write_credentials(directory, self.ca, identity)
+        return self._credentials.get(identity)
+
+    def store(self, identity=identities.OPERATOR, address=None):
+        self._stores.append(connect(address or self.address, self.credentials(identity)))
+        return self._stores[-1]
+
+    def add_node(self):
+        number = len(self.nodes)
+        host = f"{self._network}.{number + 1}"
+        self.nodes.append(NodeProcess(self.directory / f"node-{number}", host, self.credentials(identities.NODE)))
+        return self.nodes[-1]
+
+    def _routes(self):
+        return {node.address: node.direct for node in self.nodes if node.running}
+
+    async def survey(self):
+        return await self.admin.survey(self._routes())
+
+    async def leader(self):
+        async def find():
+            leaders = [status for status in await self.survey() if status.serving]
+            return leaders and max(leaders, key=lambda status: status.term).address
+
+        address = await eventually(find, "a Raft leader", timeout=60, interval=0.05)
+        return next(node for node in self.nodes if node.address == address)
+
+    async def converge(self, until=Settled, recover=False, timeout=90):
+        """Follow the plan until its step is of the kind `until`, and give that plan."""
+        deadline = time.monotonic() + timeout
+        while True:
+            wanted = [node.address for node in self.nodes[: self.size]]
+            plan = next_step(wanted, await self.survey(), self.founding, recover)
+            if isinstance(plan.step, until):
+                return plan
+            if time.monotonic() > deadline:
+                logs = "".join(node.log.read_text()[-1500:] for node in self.nodes if node.log.exists())
+                raise AssertionError(f"waited {timeout} s for {until}; last saw {plan}\n{logs}")
+            if isinstance(plan.step, Record):
+                self.founding = plan.step.founding
+            elif isinstance(plan.step, Order):
+                with suppress(AdminError):
+                    await self.admin.perform(plan.step, self._routes(), drop=(keys.RECORD, keys.TENURE, keys.TRANSFER))
+            else:
+                await asyncio.sleep(0.05)
+
+    async def resize(self, size):
+        self.size = size
+        while len(self.nodes) < size:
+            self.add_node()
+        for node in self.nodes[:size]:
+            if not node.running:
+                node.start()
+        plan = await self.converge()
+        for node in self.nodes:
+            if node.address not in plan.keep:
+                node.kill()
+
+    def stop(self):
+        for node in self.nodes:
+            node.kill()
+
+    async def __aenter__(self):
+        try:
+            await self.resize(self.size)
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    async def __aexit__(self, *_):
+        try:
+            for store in self._stores:
+                await store.close()
+        finally:
+            self.stop()
+
+    def __enter__(self):
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(asyncio.run, self.__aenter__()).result()
+
+    def __exit__(self, *_):
+        self.stop()
