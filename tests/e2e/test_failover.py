@@ -1,0 +1,133 @@
+"""Nodes, the ensemble, the operator and the API server fail under a leader that is serving."""
+
+import time
+
+import pytest
+
+from tenure import names
+from tests.e2e.support.kube import is_ready
+from tests.support.waiting import wait_for
+
+LEASE = 2
+
+
+def others(cluster, node):
+    return [other for other in cluster.nodes if other != node]
+
+
+def assert_undisturbed(world, load, leader, since):
+    """The same tenure goes on for another two leases, and no request has failed."""
+    enough = time.time() + 2 * LEASE
+    wait_for(lambda: load.answers(since=enough), "answers for two more leases", 30, 0.1)
+    assert {result.pod or result.error for result in load.select(since=since)} == {leader.pod}
+    assert world.leader() == leader
+
+
+@pytest.mark.disruptive
+def test_a_leader_that_is_cut_off_answers_nobody_and_one_whose_node_stops_is_replaced(world, cluster):
+    a = world.start()
+    world.service("mine")
+    load = world.load("app-leader", "mine", rate=60, timeout=1).settled(a.pod)
+    kept = world.load(keep_alive=True, nodes=[a.node], timeout=1).settled(a.pod)
+
+    cluster.cut(a.node)
+    cut = time.time()
+    b = world.leader(after=a)
+    assert b.node != a.node
+    load.settled(b.pod, nodes=others(cluster, a.node))
+
+    # The clients on a's own node still reach its gate, and are the ones to prove that it is shut.
+    wait_for(lambda: kept.failures(since=cut) and load.failures(since=cut + LEASE, nodes=[a.node]), "a to refuse")
+    served = world.served()
+    last_by_a = max(entry["time"] for entry in served if entry["pod"] == a.pod)
+    assert last_by_a < cut + 0.8 * LEASE
+    assert last_by_a < min(entry["time"] for entry in served if entry["pod"] == b.pod)
+
+    cluster.heal(a.node)
+    cluster.reconnect()
+    load.settled(b.pod)
+    kept.settled(b.pod)
+    assert [r for r in load.answers(since=cut + LEASE) + kept.answers(since=cut + LEASE) if r.pod == a.pod] == []
+    assert a.pod in world.labelled(role="follower")
+    wait_for(lambda: all_nodes_serve(world), "the whole ensemble", 60, 0.2)
+    world.wait_for_members(3)
+    b = world.leader()
+
+    cluster.stop(b.node)
+    c = world.leader(after=b)
+    assert c.node != b.node
+    load.settled(c.pod, nodes=others(cluster, b.node))
+
+
+def all_nodes_serve(world):
+    return world.kube.get("Ensemble", "app")["status"].get("serving") == "3/3"
+
+
+def test_the_leader_outlasts_one_ensemble_node_but_not_the_majority(world):
+    a = world.start(replicas=2, ensemble={"replicas": 3})
+    wait_for(lambda: all_nodes_serve(world), "the whole ensemble", 60, 0.2)
+    load = world.load().settled(a.pod)
+    addresses = {pod["status"]["podIP"] for pod in world.ensemble_pods().values()}
+
+    # While this quota stands, a deleted pod is not made again.
+    def remove(*pods):
+        if not world.kube.get("ResourceQuota", "no-pods"):
+            world.kube.create("ResourceQuota", "no-pods", spec={"hard": {"pods": "0"}})
+        for pod in pods:
+            world.kube.delete("Pod", pod, grace=1)
+        wait_for(lambda: not set(pods) & set(world.pods.now), f"{pods} to go", 30)
+
+    def bring_back():
+        world.kube.delete("ResourceQuota", "no-pods")
+        # Any change to a StatefulSet ends its controller's back-off.
+        nudge = {"annotations": {"e2e.tenure.dev/nudge": str(time.time())}}
+        world.kube.patch("StatefulSet", names.ensemble_objects("app"), metadata=nudge)
+        wait_for(lambda: sum(map(is_ready, world.ensemble_pods().values())) == 3, "the ensemble's pods", 120)
+        world.condition("Ready", "True")
+
+    since = time.time()
+    remove(world.kube.get("Ensemble", "app")["status"]["leader"])
+    assert_undisturbed(world, load, a, since)
+
+    remove(min(world.ensemble_pods()))
+    lost = time.time()
+    wait_for(lambda: not world.labelled(), "the label to go", 30)
+    assert "ensemble" in world.condition("LeaderElected", "False")["message"].lower()
+    world.condition("Ready", "False")
+    assert not world.status().get("leader")
+    assert load.answers(since=lost + LEASE) == []
+
+    bring_back()
+    b = world.leader(after=a)
+    load.settled(b.pod)
+
+    # With no pod left, the ensemble's names do not resolve at all.
+    remove(*world.ensemble_pods())
+    wait_for(lambda: not world.labelled(), "the label to go", 30)
+    bring_back()
+    load.settled(world.leader(after=b).pod)
+    assert not addresses & {pod["status"]["podIP"] for pod in world.ensemble_pods().values()}
+
+
+@pytest.mark.disruptive
+@pytest.mark.backends("Raft")
+def test_nothing_moves_while_the_operator_restarts_or_the_api_server_is_down_for_a_minute(world, cluster):
+    a = world.start()
+    world.service("mine")
+    load = world.load("app-leader", "mine").settled(a.pod)
+    since = time.time()
+
+    cluster.restart_operator()
+    assert_undisturbed(world, load, a, since)
+
+    cluster.stop("control")
+    back = time.time() + 60
+    wait_for(lambda: load.answers(since=back), "a minute of answers", 90, 1)
+    cluster.start("control")
+    cluster.reconnect()
+    cluster.wait_for_operator()
+    world.kube.patch("LeadershipGroup", "app", spec={"drainTimeout": "3s"})
+    wait_for(lambda: world.status().get("observedGeneration") == 2, "the operator to be at work again", 60)
+    assert_undisturbed(world, load, a, since)
+    statuses = [moment.objects["app"]["status"] for moment in world.groups.moments if moment.time > since]
+    assert {(status.get("leader"), status["token"]) for status in statuses} == {(a.pod, a.token)}
