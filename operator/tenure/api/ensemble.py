@@ -16,7 +16,7 @@ TWO_STORES = "old and new pods would elect on different stores"
 class Storage(Model):
     size: Quantity = "1Gi"
     """The size of each node's volume. A larger one expands the volumes, if their class allows it."""
-    storage_class_name: str | None = Field(None, max_length=253, pattern=DNS_NAME)
+    storage_class_name: str | None = Field(default=None, max_length=253, pattern=DNS_NAME)
     """The StorageClass; by default the cluster's. A change applies to claims that are not bound yet."""
 
 
@@ -56,23 +56,25 @@ class EnsembleSpec(Model):
 
     backend: Literal["Raft", "ZooKeeper"] = "Raft"
     """The kind of store. It cannot change."""
-    replicas: int = Field(3, json_schema_extra=rules(rule("self in [1, 3, 5, 7]", "replicas must be 1, 3, 5 or 7")))
+    replicas: int = Field(
+        default=3, json_schema_extra=rules(rule("self in [1, 3, 5, 7]", "replicas must be 1, 3, 5 or 7"))
+    )
     """The number of nodes: 1, 3, 5 or 7. On Raft it can change at any time; on ZooKeeper it cannot."""
-    image: str | None = Field(None, max_length=512, pattern=r"^[!-~]+$")
+    image: str | None = Field(default=None, max_length=512, pattern=r"^[!-~]+$")
     """The nodes' image; by default the operator's own for Raft, and the chart's `zookeeper.image` for ZooKeeper."""
     storage: Storage = Storage()
     """Each node's volume. The volumes are deleted with the Ensemble."""
     resources: Resources | None = None
     """Each node's resources, in place of the defaults."""
-    node_selector: dict[str, str] | None = Field(None, max_length=32)
+    node_selector: dict[str, str] | None = Field(default=None, max_length=32)
     """As in a pod's spec."""
-    tolerations: list[Verbatim] | None = Field(None, max_length=32)
+    tolerations: list[Verbatim] | None = Field(default=None, max_length=32)
     """As in a pod's spec."""
     affinity: Verbatim | None = None
     """As in a pod's spec. It replaces the default, which prefers a different machine for each node."""
-    topology_spread_constraints: list[Verbatim] | None = Field(None, max_length=8)
+    topology_spread_constraints: list[Verbatim] | None = Field(default=None, max_length=8)
     """As in a pod's spec. They replace the default, which prefers to spread the nodes over zones."""
-    priority_class_name: str | None = Field(None, max_length=253, pattern=DNS_NAME)
+    priority_class_name: str | None = Field(default=None, max_length=253, pattern=DNS_NAME)
     """As in a pod's spec."""
     external: External | None = None
     """A ZooKeeper that you run yourself. Tenure then deploys nothing. It cannot be added or removed later."""
@@ -112,9 +114,9 @@ class Founder(Model):
 class Bootstrap(Model):
     cluster: str
     """The cluster's identity. A recovery makes a new one."""
-    members: list[Founder] = Field([])
+    members: list[Founder] = Field(default=[])
     """On Raft, the first nodes."""
-    replaces: list[str] = Field([])
+    replaces: list[str] = Field(default=[])
     """On Raft, the clusters that a recovery has ended."""
 
 
@@ -129,5 +131,5 @@ class EnsembleStatus(Model):
     """Each node's state."""
     bootstrap: Bootstrap | None = None
     """How the ensemble was founded. Written once, so that it is never founded twice."""
-    conditions: list[EnsembleCondition] | None = Field(None, json_schema_extra=keyed_by("type"))
+    conditions: list[EnsembleCondition] | None = Field(default=None, json_schema_extra=keyed_by("type"))
     """`Ready` and `Settled`."""

@@ -56,7 +56,7 @@ def duration(default: str | None, least: str, most: str) -> Any:
     value = "duration(self.replace(' ', ''))"
     check = f"self.matches('{_DURATION}') && {value} >= duration('{least}') && {value} <= duration('{most}')"
     message = f"must be a duration from {least} to {most}, written like 2s, 1500ms or 1m30s"
-    return Field(default, max_length=32, json_schema_extra=rules(rule(check, message)))
+    return Field(default=default, max_length=32, json_schema_extra=rules(rule(check, message)))
 
 
 PortNumber = Annotated[int, Field(ge=1, le=65535)]
@@ -96,7 +96,7 @@ class Reference(Model):
 
 
 class Resources(Model):
-    requests: dict[str, Quantity] | None = Field(None, max_length=8)
+    requests: dict[str, Quantity] | None = Field(default=None, max_length=8)
     """What the scheduler reserves, such as `cpu: 50m`."""
-    limits: dict[str, Quantity] | None = Field(None, max_length=8)
+    limits: dict[str, Quantity] | None = Field(default=None, max_length=8)
     """The most that the container may use, such as `memory: 256Mi`."""

@@ -77,7 +77,7 @@ class Port(Model):
     """Whose leader gets this port's traffic. Other than `main`, it makes the Service `<group>-<election>-leader`."""
     proxy_protocol: bool = False
     """Start each connection to the app with a PROXY protocol header that names the client."""
-    gate_port: int | None = Field(None, ge=1024, le=65535)
+    gate_port: int | None = Field(default=None, ge=1024, le=65535)
     """Where the gate listens. By default a number from 62000 to 64998 that depends only on `name`."""
 
     @property
@@ -117,7 +117,7 @@ class Health(Model):
     """The time between checks."""
     timeout: str = duration("1s", "50ms", "1m")
     """How long one check may take."""
-    failure_threshold: int = Field(3, ge=1, le=100)
+    failure_threshold: int = Field(default=3, ge=1, le=100)
     """How many checks in a row must fail before the member gives up the lease."""
 
 
@@ -125,7 +125,7 @@ class Election(Model):
     name: ElectionName
     """Members carry the label `role.tenure.dev/<name>`. List `main` only to give it a `curatorLatch`."""
     curator_latch: str | None = Field(
-        None,
+        default=None,
         max_length=512,
         json_schema_extra=rules(
             rule(
@@ -150,7 +150,7 @@ class Job(Model):
         ),
     )
     """A cron line, with an optional first field for seconds, or `@hourly` and its kin."""
-    time_zone: str = Field("UTC", max_length=64)
+    time_zone: str = Field(default="UTC", max_length=64)
     """The IANA zone in which the schedule is read."""
     election: ElectionName = names.DEFAULT_ELECTION
     """Whose leader runs the job."""
@@ -165,9 +165,9 @@ class Job(Model):
 class Service(Model):
     type: Literal["ClusterIP", "NodePort", "LoadBalancer"] = "ClusterIP"
     """As in a Service's spec."""
-    labels: dict[str, str] = Field({}, max_length=64)
+    labels: dict[str, str] = Field(default={}, max_length=64)
     """Added to each leader Service."""
-    annotations: dict[str, str] = Field({}, max_length=64)
+    annotations: dict[str, str] = Field(default={}, max_length=64)
     """Added to each leader Service."""
 
 
@@ -175,7 +175,7 @@ class Agent(Model):
     resources: Resources | None = None
     """The agent's resources, in place of the defaults."""
     port: int = Field(
-        names.API_PORT,
+        default=names.API_PORT,
         ge=1024,
         le=65535,
         json_schema_extra=rules(
@@ -251,7 +251,7 @@ _RULES = rules(
 class GroupSpec(Model):
     model_config = ConfigDict(json_schema_extra=_RULES)
 
-    ports: list[Port] = Field([], max_length=16, json_schema_extra=keyed_by("name"))
+    ports: list[Port] = Field(default=[], max_length=16, json_schema_extra=keyed_by("name"))
     """The ports that reach the leader, through the Service `<group>-leader`."""
     lease_duration: str = duration("2s", "1s", "5m")
     """How long a leader that has gone silent keeps the others waiting."""
@@ -261,9 +261,9 @@ class GroupSpec(Model):
     """A member campaigns only while this passes. By default: a connect to the first port, or running containers."""
     drain_timeout: str = duration("2s", "0s", "5m")
     """In a planned handover, how long busy connections get to finish."""
-    elections: list[Election] = Field([], max_length=16, json_schema_extra=keyed_by("name"))
+    elections: list[Election] = Field(default=[], max_length=16, json_schema_extra=keyed_by("name"))
     """More elections among the same members. `main` always exists."""
-    jobs: list[Job] = Field([], max_length=32, json_schema_extra=keyed_by("name"))
+    jobs: list[Job] = Field(default=[], max_length=32, json_schema_extra=keyed_by("name"))
     """Requests that are sent to the leader's own app on a schedule."""
     ensemble: EnsembleSpec | None = None
     """The group's own Ensemble, named like it. By default three Raft nodes."""

@@ -48,8 +48,9 @@ class Authority:
             cas = tuple(pki.KeyPair(files[f"ca-{slot}.crt"], files[f"ca-{slot}.key"]) for slot in slots)
             for ca in cas:
                 _validity(ca.cert)
+                serialization.load_pem_private_key(ca.key, None)
             return cls(cas, files["seed"])
-        except (KeyError, ValueError):
+        except (KeyError, ValueError, TypeError):
             raise BadSecret("it is damaged; delete it to get a new CA") from None
 
     def files(self) -> Files:

@@ -13,8 +13,8 @@ from tenure.controller.kinds import GROUPS, key_of
 from tenure.controller.kube import ApiError, Kube, Stale
 
 
-async def remove_finalizers(kube: Kube, namespace: str | None) -> None:
-    """Returns once a list shows none."""
+async def remove_finalizers(kube: Kube, namespace: str) -> None:
+    """In one namespace, or with "" in all. Returns once a list shows none."""
     clean = False
     while not clean:
         clean = True
@@ -33,7 +33,7 @@ async def remove_finalizers(kube: Kube, namespace: str | None) -> None:
 async def main(namespaces: Sequence[str]) -> None:
     kube = await Kube.connect()
     try:
-        for namespace in namespaces or [None]:
+        for namespace in namespaces or [""]:
             await remove_finalizers(kube, namespace)
     except ApiError as error:
         if error.status != HTTPStatus.NOT_FOUND:  # with no CRD there is no group

@@ -1,0 +1,68 @@
+from pathlib import Path
+
+import pytest
+import yaml
+from click.testing import CliRunner
+
+from tenure.api import crds, reference
+from tenure.api.fields import millis
+from tenure.api.group import GroupSpec, Port
+from tenure.cli import main
+from tenure.controller.network_policy import network_policy
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize("path", ["crds/tenure.yaml", "charts/tenure/files/crds.yaml"])
+def test_committed_crds_are_what_the_command_prints(path):
+    printed = CliRunner().invoke(main, ["crds"]).output
+    assert [crd["spec"]["names"]["kind"] for crd in yaml.safe_load_all(printed)] == ["LeadershipGroup", "Ensemble"]
+    assert (ROOT / path).read_text() == printed, f"run: tenure crds > {path}"
+
+
+def test_the_reference_page_is_up_to_date():
+    assert (ROOT / "docs/reference.md").read_text() == reference.render(ROOT / "charts/tenure"), (
+        "run: python -m tenure.api.reference charts/tenure > docs/reference.md"
+    )
+
+
+def test_kubectl_explain_has_a_description_for_every_field():
+    def undescribed(schema, path):
+        for name, node in schema.get("items", schema).get("properties", {}).items():
+            if not node.get("description"):
+                yield f"{path}.{name}"
+            yield from undescribed(node, f"{path}.{name}")
+
+    for crd in crds.definitions():
+        properties = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]
+        assert [*undescribed(properties["spec"], "spec"), *undescribed(properties["status"], "status")] == []
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [("2s", 2000), ("1500ms", 1500), ("1.5s", 1500), ("1m30s", 90_000), (" 1m 30 s", 90_000), (".5h", 1_800_000)],
+)
+def test_durations_work_as_people_type_them(text, expected):
+    assert millis(text) == expected
+
+
+@pytest.mark.parametrize("text", ["", "soon", "2", "-2s", "2s later", "1e3s", "٢s"])
+def test_other_text_is_no_duration(text):
+    with pytest.raises(ValueError, match="not a duration"):
+        millis(text)
+
+
+def test_default_gate_numbers_never_move():
+    # Users' Services and running pods rely on these.
+    assert Port(name="http", port=80).gate_number == Port(name="http", port=8080).gate_number == 62906
+    assert Port(name="http", port=80, gate_port=9000).gate_number == 9000
+
+
+def test_the_network_policy_closes_the_apps_ports_and_no_others():
+    ports = [{"name": "a", "port": 1}, {"name": "b", "port": 80, "targetPort": "web"}, {"name": "c", "port": 8081}]
+    pod = {"spec": {"containers": [{"ports": [{"name": "web", "containerPort": 8080}, {"containerPort": 9090}]}]}}
+    anyone, members = network_policy("billing", GroupSpec.model_validate({"ports": ports}), [pod])["ingress"]
+
+    ranges = [range(each["port"], each["endPort"] + 1) for each in anyone["ports"] if each["protocol"] == "TCP"]
+    assert set(range(1, 65536)).difference(*ranges) == {1, 4042, 8080, 8081}
+    assert members == {"from": [{"podSelector": {"matchLabels": {"tenure.dev/group": "billing"}}}]}
