@@ -11,6 +11,7 @@ from tenure import web
 from tenure.controller import metrics, watches
 from tenure.controller.ensembles import Ensembles
 from tenure.controller.frame import Frame, Options
+from tenure.controller.groups.manager import Groups
 from tenure.controller.kube import Kube
 from tenure.controller.webhook import Webhook
 from tenure.version import VERSION
@@ -23,6 +24,7 @@ STOP_TIMEOUT = 3.0
 def install(frame: Frame) -> None:
     """Each part registers its watches, queues and tasks."""
     ensembles = Ensembles(frame)
+    Groups(frame, ensembles)
     if frame.options.webhook:
         Webhook(frame, ensembles)
 

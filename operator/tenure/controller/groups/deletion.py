@@ -1,0 +1,113 @@
+"""Deleting a group: close its elections, wait a lease, unlabel its pods, drop its keys. Every stage has a limit."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from http import HTTPStatus
+
+from tenure import clock
+from tenure.controller import kinds
+from tenure.controller.frame import Frame
+from tenure.controller.groups import objects
+from tenure.controller.groups.router import Goal, Pass
+from tenure.controller.groups.routing import Route
+from tenure.controller.kinds import GROUPS, Obj
+from tenure.controller.kube import ApiError, Stale
+from tenure.controller.reporting import post_event
+from tenure.election.admin import DELETED, close_elections
+from tenure.store.base import Store, StoreError, Unavailable
+
+log = logging.getLogger(__name__)
+
+CLOSE_LIMIT = 10.0
+UNLABEL_LIMIT = 20.0
+PURGE_LIMIT = 5.0
+RETRY = 0.25
+
+
+class Deletion:
+    """`store` gives the client as it is now: it may come or go meanwhile."""
+
+    def __init__(self, frame: Frame, store: Callable[[], Store | None]) -> None:
+        self._frame = frame
+        self._store = store
+        self._quiet_at: float | None = None  # from when no holder is left
+        self._closed = False
+
+    async def advance(self, group: Obj) -> float | None:
+        """Returns the seconds until it can go on, or None once the finalizer is off."""
+        if self._quiet_at is None:
+            self._quiet_at = clock.now()
+            if self._store() or any(each.get("token") for each in objects.routed_entries(group).values()):
+                await self._close(group)
+        if (left := self._quiet_at - clock.now()) > 0:
+            return left
+        if fault := await _attempt(UNLABEL_LIMIT, lambda: self._unlabel(group)):
+            log.warning("%s/%s: role labels may be left on its pods: %s", *kinds.key_of(group), fault)
+        if self._closed and (fault := await _attempt(PURGE_LIMIT, lambda: self._purge(group))):
+            log.warning("%s/%s: its keys may be left in the ensemble: %s", *kinds.key_of(group), fault)
+        while current := self._current(group):
+            others = [each for each in current["metadata"].get("finalizers", ()) if each != objects.FINALIZER]
+            try:
+                await self._frame.kube.patch(GROUPS, current, {"metadata": {"finalizers": others}})
+                break
+            except Stale:
+                await asyncio.sleep(0.01)
+        return None
+
+    def _current(self, group: Obj) -> Obj | None:
+        current = self._frame.cache.get(GROUPS, *kinds.key_of(group))
+        return current if current and kinds.uid_of(current) == kinds.uid_of(group) else None
+
+    def _reachable(self) -> Store:
+        if store := self._store():
+            return store
+        raise Unavailable("its ensemble is gone")
+
+    async def _close(self, group: Obj) -> None:
+        async def close() -> None:
+            if self._current(group):  # or else the other replica has finished
+                wait = await close_elections(self._reachable(), objects.keys_of(group))
+                self._quiet_at, self._closed = clock.now() + wait, True
+
+        if fault := await _attempt(CLOSE_LIMIT, close):
+            message = (
+                f"The elections could not be closed ({fault}), and deletion goes on."
+                " Old pods may still lead if they can reach a shared ensemble: restart them."
+            )
+            await post_event(self._frame.kube, group, "NotClosed", message, once="", warning=True)
+
+    async def _unlabel(self, group: Obj) -> None:
+        for election in objects.routed_elections(group):
+            if current := self._current(group):
+                ended = Route(objects.route_in_status(current, election).token)
+                await Pass(self._frame, current, election, Goal(ended, cause=DELETED)).run()
+                if (current := self._current(group)) and objects.route_in_status(current, election).pod:
+                    raise Stale("a later tenure was routed meanwhile")
+
+    async def _purge(self, group: Obj) -> None:
+        if self._current(group):
+            await self._reachable().purge(objects.keys_of(group).prefix)
+
+
+async def _attempt(limit: float, work: Callable[[], Awaitable[None]]) -> str | None:
+    """Tries until it works. Otherwise returns why it did not."""
+    fault = "no answer came in time"
+    try:
+        async with asyncio.timeout(limit):
+            while True:
+                try:
+                    await work()
+                    return None
+                except Stale:
+                    await asyncio.sleep(0.01)
+                except (ApiError, StoreError) as error:
+                    fault = str(error)
+                    # A namespace that is being deleted takes the operator's Role with it, and the pods too.
+                    if isinstance(error, ApiError) and error.status == HTTPStatus.FORBIDDEN:
+                        return fault
+                    await asyncio.sleep(RETRY)
+    except TimeoutError:
+        return fault
+    except ValueError as error:  # a spec that cannot be read
+        return str(error)

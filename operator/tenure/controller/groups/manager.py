@@ -1,0 +1,301 @@
+"""Every LeadershipGroup that the operator watches.
+
+Routing, the roster, transfers and the rest each have a queue, so that none waits for another.
+"""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+from pydantic import ValidationError
+
+from tenure import clock, names
+from tenure.controller import injection, kinds, metrics
+from tenure.controller.ensembles import Ensembles
+from tenure.controller.frame import Frame
+from tenure.controller.groups import objects, report, roster, services, transfer
+from tenure.controller.groups.children import Children, ensemble_of
+from tenure.controller.groups.deletion import Deletion
+from tenure.controller.groups.evidence import Routed
+from tenure.controller.groups.publisher import Publisher
+from tenure.controller.groups.router import Goal, Pass, pods_of, targets_of
+from tenure.controller.groups.routing import Mark, Route
+from tenure.controller.groups.session import Session
+from tenure.controller.kinds import ENSEMBLES, GROUPS, MEMBER_PODS, Key, Obj
+from tenure.controller.reporting import Condition, condition_of
+from tenure.election.admin import request_transfer
+from tenure.store.base import Refused, Store
+
+STARTUP_SECONDS = 5.0  # a new replica leaves status alone for this long, unless it has heard from the store
+
+
+@dataclass(slots=True)
+class _State:
+    """This replica's memory of one group UID."""
+
+    uid: str
+    publisher: Publisher
+    session: Session
+    born: float = field(default_factory=clock.now)
+    deletion: Deletion | None = None
+    refusal: str | None = None  # why the store will not take the roster
+    counted: dict[str, int] = field(default_factory=dict)  # the last token in the metrics, by election
+
+
+class Groups:
+    def __init__(self, frame: Frame, ensembles: Ensembles) -> None:
+        self._frame = frame
+        self._ensembles = ensembles
+        self._states: dict[Key, _State] = {}
+        self._groups = frame.queue("group", self._reconcile, longest_retry=5.0)
+        self._rosters = frame.queue("roster", self._keep_roster, longest_retry=1.0)
+        self._routes = frame.queue("route", self._route, longest_retry=1.0)
+        self._transfers = frame.queue("transfer", self._transfer, longest_retry=1.0)
+        self._leavers = frame.queue("leaver", self._unlabel_leaver)
+        frame.tasks.append(self._close_at_exit)
+        frame.cache.watch(GROUPS, lambda old, new: self._wake(*kinds.key_of(new or old or {})))
+        frame.cache.watch(MEMBER_PODS, self._on_pod)
+        frame.cache.watch(kinds.SERVICES, self._on_service)
+        for kind in (ENSEMBLES, kinds.SLICES, kinds.NETWORK_POLICIES):
+            frame.cache.watch(kind, self._on_child)
+        ensembles.subscribe(self._on_ensemble)
+
+    # What wakes a group
+
+    def _wake(self, namespace: str, name: str) -> None:
+        if state := self._states.get((namespace, name)):
+            for election in state.session.trackers:
+                self._routes.add(namespace, name, election)
+        for queue in (self._transfers, self._rosters, self._groups):
+            queue.add(namespace, name)
+
+    def _on_pod(self, old: Obj | None, new: Obj | None) -> None:
+        for pod in filter(None, (old, new)):
+            self._wake(kinds.key_of(pod)[0], kinds.labels(pod)[names.GROUP_LABEL])
+        if old and not new and not kinds.deleting(old):
+            self._leavers.add(*kinds.key_of(old))
+
+    def _on_service(self, old: Obj | None, new: Obj | None) -> None:
+        self._on_child(old, new)
+        if any(objects.is_role_label(label) for each in (old, new) if each for label in services.selector_of(each)):
+            for group in self._frame.cache.list(GROUPS, kinds.key_of(new or old or {})[0]):
+                self._wake(*kinds.key_of(group))
+
+    def _on_child(self, old: Obj | None, new: Obj | None) -> None:
+        for child in filter(None, (old, new)):
+            if (owner := kinds.controller_of(child)) and owner["kind"] == GROUPS.kind:
+                self._wake(kinds.key_of(child)[0], owner["name"])
+
+    def _on_ensemble(self, namespace: str, name: str) -> None:
+        for group in self._frame.cache.list(GROUPS, namespace):
+            if group.get("spec", {}).get("ensembleRef", group["metadata"])["name"] == name:
+                self._wake(*kinds.key_of(group))
+
+    def _on_store(self, namespace: str, name: str, election: str | None) -> None:
+        if election:
+            self._routes.add(namespace, name, election)
+        self._rosters.add(namespace, name)
+        self._groups.add(namespace, name)
+
+    # What this replica follows
+
+    def _find(self, namespace: str, name: str) -> tuple[Obj, _State] | None:
+        group, state = self._frame.cache.get(GROUPS, namespace, name), self._states.get((namespace, name))
+        return (group, state) if group and state and state.uid == kinds.uid_of(group) else None
+
+    def _store(self, group: Obj) -> Store | None:
+        with suppress(ValidationError):
+            if ensemble := ensemble_of(self._frame, group):
+                return self._ensembles.store(*kinds.key_of(ensemble))
+        return None
+
+    def _follow(self, group: Obj) -> _State:
+        key, store = kinds.key_of(group), self._store(group)
+        state = self._states.get(key)
+        if state is None or state.session.store is not store:
+            session = Session(store, objects.keys_of(group), partial(self._routed, *key), partial(self._on_store, *key))
+            if state:
+                state.session.close()
+                state.session, state.born = session, clock.now()
+            state = self._states.setdefault(key, state or _State(kinds.uid_of(group), Publisher(self._frame), session))
+        latches = {each.name: each.curator_latch or "" for each in objects.spec_of(group).elections}
+        known = set(state.session.trackers)
+        state.session.track({name: latches.get(name, "") for name in objects.routed_elections(group)})
+        for election in state.session.trackers.keys() - known:
+            self._routes.add(*key, election)
+        return state
+
+    def _forget(self, key: Key) -> None:
+        state = self._states.pop(key)
+        state.session.close()
+        state.publisher.withdraw_metrics(key)
+
+    def _routed(self, namespace: str, name: str, election: str) -> Routed:
+        if not (found := self._find(namespace, name)):
+            return Routed(Route(), "", 0)
+        route = objects.route_in_status(found[0], election)
+        pod = self._frame.cache.get(MEMBER_PODS, namespace, route.pod.name) if route.pod else None
+        return Routed(route, objects.address_of(pod) if pod else "", roster.largest_lease_ms(found[0]))
+
+    async def _close_at_exit(self) -> None:
+        try:
+            await asyncio.Event().wait()
+        finally:
+            for key in list(self._states):
+                self._forget(key)
+
+    # The queues' work
+
+    async def _route(self, namespace: str, name: str, election: str) -> None:
+        if not (found := self._find(namespace, name)) or election not in found[1].session.trackers:
+            return
+        group, state = found
+        tracker = state.session.trackers[election]
+        goal, since = Goal(tracker.route, tracker.record, tracker.cause), tracker.route_since
+        if election not in objects.spec_of(group).election_names:
+            await self._retire(group, election)
+            return
+        await Pass(self._frame, group, election, goal).run()
+        if goal.route.pod and goal.route.token > state.counted.get(election, 0):
+            if election in state.counted:
+                metrics.ROUTE_SECONDS.observe(clock.now() - since)
+                metrics.LEADER_CHANGES.labels(namespace, name, election).inc()
+            state.counted[election] = goal.route.token
+        if goal.route.pod and (store := state.session.store) and not kinds.deleting(group):
+            # Marks never fall. A tenure that outlives its mark, as when its election is removed and put back, must end.
+            pod = self._frame.cache.get(MEMBER_PODS, namespace, goal.route.pod.name)
+            if pod and objects.mark_of(pod, election) == Mark(goal.route.token, ended=True):
+                await request_transfer(store, state.session.keys, election, goal.route.token)
+
+    async def _retire(self, group: Obj, election: str) -> None:
+        ended = Route(objects.route_in_status(group, election).token)
+        await Pass(self._frame, group, election, Goal(ended, cause="the election was removed")).run()
+        if found := self._find(*kinds.key_of(group)):
+            group, status = found[0], found[0].get("status", {})
+            if (
+                election not in objects.spec_of(group).election_names
+                and not objects.route_in_status(group, election).pod
+            ):
+                rest = [each for each in status.get("elections", ()) if each["name"] != election or each.get("runtime")]
+                await self._frame.kube.set_status(GROUPS, group, status | {"elections": rest})
+
+    async def _keep_roster(self, namespace: str, name: str) -> None:
+        if not (found := self._find(namespace, name)) or kinds.deleting(found[0]):
+            return
+        group, state = found
+        session = state.session
+        if not session.store or not session.roster_known:
+            return
+        if roster.wanted(group, pods_of(self._frame, group), session.roster, self._outdated) == session.roster:
+            return
+        try:
+            await roster.write(self._frame, session.store, group, self._outdated)
+            state.refusal = None
+        except Refused as error:
+            state.refusal = str(error)
+            self._groups.add(namespace, name)
+            raise
+
+    async def _transfer(self, namespace: str, name: str) -> None:
+        if (group := self._frame.cache.get(GROUPS, namespace, name)) and not kinds.deleting(group):
+            await transfer.handle(self._frame, self._store(group), group)
+
+    async def _unlabel_leaver(self, namespace: str, name: str) -> None:
+        """A pod that lost the group's label looks deleted to the watch, and keeps its role."""
+        pod = await self._frame.kube.get(MEMBER_PODS, namespace, name)
+        if pod and not MEMBER_PODS.covers(pod) and (roles := list(filter(objects.is_role_label, kinds.labels(pod)))):
+            await self._frame.kube.patch(MEMBER_PODS, pod, {"metadata": {"labels": dict.fromkeys(roles)}})
+
+    async def _reconcile(self, namespace: str, name: str) -> float | None:
+        if (namespace, name) in self._states and not self._find(namespace, name):
+            self._forget((namespace, name))
+        if (group := self._frame.cache.get(GROUPS, namespace, name)) is None:
+            return None
+        finalizers = group["metadata"].get("finalizers", [])
+        if kinds.deleting(group):
+            return await self._delete(group) if objects.FINALIZER in finalizers else None
+        try:
+            objects.spec_of(group)
+        except ValidationError as error:
+            first = error.errors()[0]
+            fault = Condition("Ready", False, "BadSpec", f"spec.{'.'.join(map(str, first['loc']))}: {first['msg']}")
+            await self._frame.kube.set_status(GROUPS, group, report.with_condition(group, fault))
+            return None
+        if objects.FINALIZER not in finalizers:
+            changes = {"metadata": {"finalizers": [*finalizers, objects.FINALIZER]}}
+            group = await self._frame.kube.patch(GROUPS, group, changes)
+        state = self._follow(group)
+        children = Children(self._frame, self._ensembles, group)
+        delays = [await children.keep()]
+        # Routing may have moved status meanwhile. A new spec has a pass of its own coming.
+        found = self._find(namespace, name)
+        if found and found[0]["metadata"]["generation"] == group["metadata"]["generation"]:
+            delays.append(await self._report(found[0], state, children.faults))
+        return min((delay for delay in delays if delay is not None), default=None)
+
+    async def _delete(self, group: Obj) -> float | None:
+        with suppress(ValidationError):
+            self._follow(group)
+        state = self._states.get(kinds.key_of(group))
+        deletion = (state and state.deletion) or Deletion(self._frame, partial(self._store, group))
+        if state:
+            state.deletion = deletion
+        return await deletion.advance(group)
+
+    # Status
+
+    def _outdated(self, pod: Obj, group: Obj) -> str | None:
+        wanted = injection.Injection(
+            group=kinds.name_of(group),
+            group_uid=kinds.uid_of(group),
+            spec=objects.spec_of(group),
+            image=self._frame.options.image,
+            store="",
+        )
+        return injection.outdated(pod, wanted)
+
+    async def _report(self, group: Obj, state: _State, faults: list[tuple[str, str]]) -> float | None:
+        session, pods = state.session, pods_of(self._frame, group)
+        heard = session.outage or (session.findings is not None and session.roster_known)
+        was_ready = (condition_of(group, "Ready") or {}).get("status") == "True"
+        if not heard and was_ready and (left := state.born + STARTUP_SECONDS - clock.now()) > 0:
+            return left
+        members = [pod for pod in pods if objects.is_member(pod, group)]
+        facts = report.Facts(
+            ready=self._ready(group, state),
+            pods=pods,
+            roster=session.roster,
+            findings=session.findings,
+            in_doubt=[name for name, tracker in session.trackers.items() if tracker.in_doubt],
+            curator_leaders={name: t.curator_leader for name, t in session.trackers.items() if t.curator_leader},
+            outdated={kinds.name_of(pod): why for pod in members if (why := self._outdated(pod, group))},
+            bypasses=services.bypasses(group, targets_of(self._frame, group), members),
+            faults=[*faults, *self._latch_faults(group)],
+        )
+        return await state.publisher.publish(group, report.status(group, facts))
+
+    def _ready(self, group: Obj, state: _State) -> Condition:
+        (namespace, name), spec, session = kinds.key_of(group), objects.spec_of(group), state.session
+        ensemble, wanted = ensemble_of(self._frame, group), spec.ensemble_name(name)
+        if ensemble is None and self._frame.cache.get(ENSEMBLES, namespace, wanted):
+            message = f"Ensemble {wanted} belongs to something else. Delete it, or share it through ensembleRef."
+            return Condition("Ready", False, "NameTaken", message)
+        if ensemble is None:
+            remedy = "Create it." if spec.ensemble_ref else "The condition Synced says why."
+            return Condition("Ready", False, "EnsembleMissing", f"Ensemble {wanted} does not exist. {remedy}")
+        if cause := session.outage or state.refusal:
+            return report.unready(ensemble, cause)
+        if session.findings is None or session.roster is None:
+            return report.unready(ensemble, "it is starting")
+        return Condition("Ready", True, "EnsembleServes", f"Ensemble {wanted} serves")
+
+    def _latch_faults(self, group: Obj) -> list[tuple[str, str]]:
+        ensemble = ensemble_of(self._frame, group)
+        if not ensemble or ensemble["spec"].get("backend") == "ZooKeeper":
+            return []
+        return [
+            ("NeedsZooKeeper", f"the election {each.name} has a curatorLatch, and its Ensemble is not ZooKeeper")
+            for each in objects.spec_of(group).elections
+            if each.curator_latch
+        ]
