@@ -1,6 +1,6 @@
 """What differs between Raft and ZooKeeper. Everything else about an Ensemble is the same for both."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -11,6 +11,10 @@ from tenure.store.base import Store
 
 DATA_DIRECTORY = "/data"  # a node's volume
 CREDENTIALS_DIRECTORY = "/credentials"  # the nodes' Secret
+
+
+async def _trust() -> None:
+    pass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +32,8 @@ class Site:
     credentials: Path  # the operator's own directory for this ensemble
     seed: bytes = field(repr=False)  # random, secret and constant: derive passwords from it
     external_secret: Mapping[str, bytes] = field(repr=False)  # the content of external.secretRef
+    # Call before changing the nodes: it raises if this view of the spec is old, as after a silent watch.
+    confirm: Callable[[], Awaitable[None]] = _trust
     # These two are there for `containers` and `observe`, not yet for `files`.
     store: Store | None = None  # the operator's client
     node_files: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # the content of the nodes' Secret

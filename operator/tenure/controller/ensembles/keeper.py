@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 
@@ -135,6 +136,7 @@ class Keeper:
             pods={kinds.name_of(pod): pod for pod in pods},
             credentials=self._directory,
             seed=authority.seed,
+            confirm=partial(self._frame.owned.confirm, ensemble),
             external_secret=await self._external_secret(spec),
         )
         site = replace(site, pods={name: pod for name, pod in site.pods.items() if site.ordinal(name) is not None})

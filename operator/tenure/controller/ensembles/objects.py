@@ -54,7 +54,8 @@ def stateful_set(site: Site, template: Obj, options: Options, replicas: int, *, 
             "serviceName": names.ensemble_objects(site.name),
             "selector": {"matchLabels": selector(site.name)},
             "podManagementPolicy": "Parallel",
-            "minReadySeconds": 2,  # for clients to find a restarted node before the next one goes
+            # For clients to find a restarted node before the next one goes. ZooKeeper's find it only through DNS.
+            "minReadySeconds": 10 if site.spec.backend == "ZooKeeper" else 2,
             "updateStrategy": {"type": "RollingUpdate" if rolling else "OnDelete", "rollingUpdate": None},
             "template": template,
             "volumeClaimTemplates": [_claim(site)],

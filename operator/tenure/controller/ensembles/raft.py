@@ -80,6 +80,7 @@ class RaftBackend:
             case Record():
                 record = Bootstrap.model_validate(msgspec.to_builtins(plan.step.founding))
             case order:
+                await site.confirm()
                 try:
                     await self._admin.perform(order, dial, drop=(keys.RECORD, keys.TENURE, keys.TRANSFER))
                     acted = True

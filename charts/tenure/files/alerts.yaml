@@ -1,0 +1,69 @@
+# Both operator replicas report each group, so `max` takes the word of the one that sees more.
+groups:
+  - name: tenure
+    rules:
+      - alert: TenureNoLeader
+        expr: >-
+          max by (namespace, group, election) (tenure_election_has_leader) == 0
+          and on (namespace, group) max by (namespace, group) (tenure_group_members) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.group }} has members but no leader of {{ $labels.election }}."
+          description: "`tenure status -n {{ $labels.namespace }} {{ $labels.group }}` says why."
+      - alert: TenureLeaderFlapping
+        expr: max by (namespace, group, election) (increase(tenure_election_leader_changes_total[15m])) > 10
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.group }} changed its leader over 10 times in 15 minutes."
+          description: "`tenure status -n {{ $labels.namespace }} {{ $labels.group }}` lists why each tenure ended."
+      - alert: TenureConnectionsTurnedAway
+        expr: >-
+          sum by (namespace, group) (rate(tenure_agent_connections_total{outcome=~"timed_out|over_limit"}[2m])) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The gates of {{ $labels.namespace }}/{{ $labels.group }} keep turning connections away."
+          description: They find no leader in time, or are at their limit.
+      - alert: TenureEnsembleDown
+        expr: max by (namespace, ensemble) (tenure_ensemble_ready) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Ensemble {{ $labels.namespace }}/{{ $labels.ensemble }} does not serve, so its groups have no leader."
+          description: Its Ready condition says why.
+      - alert: TenureEnsembleDegraded
+        expr: max by (namespace, ensemble) (tenure_ensemble_settled) == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Ensemble {{ $labels.namespace }}/{{ $labels.ensemble }} lacks a node or cannot reach its spec."
+          description: Its Settled condition says why.
+      - alert: TenureStoreAlmostFull
+        expr: max by (namespace, ensemble) (tenure_raft_state_bytes / tenure_raft_state_limit_bytes) > 0.8
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Ensemble {{ $labels.namespace }}/{{ $labels.ensemble }} is over 80% full."
+          description: Delete shared data, or give new groups another ensemble.
+      - alert: TenureSlowDisk
+        expr: rate(tenure_raft_sync_seconds_sum[5m]) / rate(tenure_raft_sync_seconds_count[5m]) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.pod }} takes over 100 ms to write to its disk."
+          description: Every renewal of a lease waits for a majority of disks.
+      - alert: TenureOperatorFailing
+        expr: sum by (queue) (rate(tenure_operator_reconciles_total{result="error"}[5m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The operator's {{ $labels.queue }} work keeps failing."
+          description: Its log names the cause. Certificates may not be renewed meanwhile.
+      - alert: TenureOperatorDown
+        expr: absent(tenure_operator_missed_events_total)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No Tenure operator is running.
+          description: Leaders keep leading, but routes do not move and new member pods are refused.

@@ -1,0 +1,115 @@
+import json
+import re
+import subprocess
+import tomllib
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tenure.cli.operator import command as operator_command
+from tenure.version import VERSION
+
+ROOT = Path(__file__).parents[2]
+CHART = ROOT / "charts/tenure"
+MONITORING = "monitoring={}".format(json.dumps({"podMonitor": True, "rules": True, "dashboard": True}))
+
+
+def template(*flags):
+    command = ["helm", "template", "tenure", CHART, "--namespace", "system", "--kube-version", "1.29.0", *flags]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def render(*flags):
+    done = template(*flags)
+    assert done.returncode == 0, done.stderr
+    return [each for each in yaml.load_all(done.stdout, yaml.CSafeLoader) if each]
+
+
+def only(objects, kind):
+    (found,) = (each for each in objects if each["kind"] == kind)
+    return found
+
+
+def promtool(*arguments):
+    done = subprocess.run(["promtool", *arguments], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.fixture(scope="module")
+def everything():
+    return render("--set-json", MONITORING, "--set-json", 'imagePullSecrets=["one", {"name": "two"}]')
+
+
+def test_the_chart_the_package_and_the_code_have_one_version():
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
+    package = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert chart["version"] == chart["appVersion"] == package == VERSION
+
+
+def test_it_renders_the_same_bytes_each_time_and_no_secret():
+    first, second = template(), template()
+    assert first.stdout == second.stdout
+    assert "kind: Secret" in first.stdout and not re.search(r"^\s*(caBundle|data|stringData):", first.stdout, re.M)
+
+
+def test_a_misspelt_value_is_refused_by_name():
+    done = template("--set", "watchNamespace=billing")
+    assert done.returncode and "watchNamespace" in done.stderr
+
+
+def test_the_operator_reads_every_variable_that_the_chart_sets(everything):
+    pod = only(everything, "Deployment")["spec"]["template"]["spec"]
+    variables = {each["name"]: each["value"] for each in pod["containers"][0]["env"]}
+    assert set(variables) <= {option.envvar for option in operator_command.params}
+    assert variables["TENURE_IMAGE_PULL_SECRETS"] == "one,two"
+    assert pod["imagePullSecrets"] == [{"name": "one"}, {"name": "two"}]
+
+
+def test_a_numeric_tag_stays_as_it_was_typed():
+    pod = only(render("--set-json", "image.tag=20260101"), "Deployment")["spec"]["template"]["spec"]
+    assert pod["containers"][0]["image"] == "tenure:20260101"
+
+
+def test_crds_are_upgraded_with_the_release_and_outlive_it(everything):
+    crds = [each for each in everything if each["kind"] == "CustomResourceDefinition"]
+    generated = yaml.load_all((ROOT / "crds/tenure.yaml").read_text(), yaml.CSafeLoader)
+    assert [crd["spec"] for crd in crds] == [crd["spec"] for crd in generated]
+    assert [crd["metadata"]["annotations"]["helm.sh/resource-policy"] for crd in crds] == ["keep", "keep"]
+
+
+def test_a_namespace_list_leaves_no_right_to_pods_or_secrets_elsewhere():
+    objects = render("--set", "watchNamespaces={a,b}")
+    everywhere = {r for o in objects if o["kind"] == "ClusterRole" for rule in o["rules"] for r in rule["resources"]}
+    assert everywhere == {"leadershipgroups", "ensembles", "mutatingwebhookconfigurations"}
+    assert {each["metadata"]["namespace"] for each in objects if each["kind"] == "Role"} == {"a", "b", "system"}
+    (hook,) = only(objects, "MutatingWebhookConfiguration")["webhooks"]
+    assert hook["namespaceSelector"]["matchExpressions"][0]["values"] == ["a", "b"]
+
+
+def test_alerts_fire_for_a_leaderless_group_but_not_for_an_empty_one_or_on_one_replicas_word(everything, tmp_path):
+    (tmp_path / "rules.yaml").write_text(yaml.safe_dump(only(everything, "PrometheusRule")["spec"]))
+    promtool("check", "rules", tmp_path / "rules.yaml")
+
+    groups = {"down": ((0, 0), 3), "empty": ((0, 0), 0), "disputed": ((0, 1), 3)}
+    series = []
+    for group, (views, members) in groups.items():
+        for pod, view in enumerate(views):
+            labels = f'namespace="shop",group="{group}",pod="{pod}"'
+            series.append({"series": f'tenure_election_has_leader{{{labels},election="main"}}', "values": f"{view}x5"})
+            series.append({"series": f"tenure_group_members{{{labels}}}", "values": f"{members}x5"})
+    fired = {"labels": '{group="down"}', "value": 1}
+    check = {"expr": 'sum by (group) (ALERTS{alertstate="firing"})', "eval_time": "3m", "exp_samples": [fired]}
+    case = {"rule_files": ["rules.yaml"], "tests": [{"interval": "1m", "input_series": series}]}
+    case["tests"][0]["promql_expr_test"] = [check]
+    (tmp_path / "test.yaml").write_text(yaml.safe_dump(case))
+    promtool("test", "rules", tmp_path / "test.yaml")
+
+
+def test_every_query_of_the_dashboard_parses(everything, tmp_path):
+    dashboard = json.loads(only(everything, "ConfigMap")["data"]["tenure.json"])
+    queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
+    rules = [{"record": f"q{n}", "expr": query.replace("$__rate_interval", "1m")} for n, query in enumerate(queries)]
+    assert rules
+    (tmp_path / "rules.yaml").write_text(yaml.safe_dump({"groups": [{"name": "dashboard", "rules": rules}]}))
+    promtool("check", "rules", tmp_path / "rules.yaml")
