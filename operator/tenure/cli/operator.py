@@ -1,5 +1,6 @@
 """`tenure operator`."""
 
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -25,7 +26,7 @@ def _lifetime(context: click.Context, parameter: click.Parameter, text: str) -> 
     return lifetime
 
 
-def _option(flag: str, *name: str, **details: Any) -> Any:
+def _option(flag: str, *name: str, **details: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
     variable = f"TENURE_{flag.removeprefix('--').replace('-', '_').upper()}"
     return click.option(flag, *name, envvar=variable, show_envvar=True, show_default=True, **details)
 

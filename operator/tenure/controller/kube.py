@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Callable, Mapping
 from http import HTTPStatus
+from pathlib import Path
 from typing import Any
 
 import aiohttp
@@ -17,6 +18,7 @@ TIMEOUT = 5.0
 LIST_TIMEOUT = 30.0
 PAGE = 500
 MAX_CONNECTIONS = 100
+_POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _JSON = "application/json"
 _METADATA_ONLY = f"{_JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 
@@ -37,7 +39,8 @@ class Stale(ApiError):
 
 
 class Kube:
-    def __init__(self, configuration: Any) -> None:
+    def __init__(self, configuration: Any, namespace: str = "default") -> None:
+        self.namespace = namespace  # for a command that is given none
         configuration.connection_pool_maxsize = MAX_CONNECTIONS
         self.configuration = configuration
         # Told of each single object that is read or written, and with None of each that turns out to be missing.
@@ -53,9 +56,11 @@ class Kube:
         try:
             if in_pod() and not context:
                 config.load_incluster_config(client_configuration=configuration)
-            else:
-                await config.load_kube_config(context=context, client_configuration=configuration, persist_config=False)
-            return cls(configuration)
+                return cls(configuration, _POD_NAMESPACE.read_text().strip())
+            loader = await config.load_kube_config(
+                context=context, client_configuration=configuration, persist_config=False
+            )
+            return cls(configuration, loader.current_context["context"].get("namespace") or "default")
         except Exception as error:  # the loader lets through whatever its parsers and plug-ins raise
             raise ApiError(0, f"cannot load the kubeconfig: {' '.join(str(error).split())}") from error
 

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import signal
 from functools import partial
+from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
@@ -47,9 +48,9 @@ async def run(options: Options) -> None:
 async def _serve(frame: Frame, started: asyncio.Event) -> None:
     stop = asyncio.Event()
     _stop_on_signals(stop)
-    tasks: list[asyncio.Future[object]] = [asyncio.ensure_future(stop.wait())]
+    tasks: list[asyncio.Future[Any]] = [asyncio.ensure_future(stop.wait())]
     try:
-        filling = asyncio.ensure_future(frame.cache.fill())
+        filling: asyncio.Future[Any] = asyncio.ensure_future(frame.cache.fill())
         await asyncio.wait([filling, *tasks], return_when=asyncio.FIRST_COMPLETED)
         if stop.is_set():
             filling.cancel()

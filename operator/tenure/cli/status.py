@@ -1,0 +1,83 @@
+"""`tenure status`."""
+
+import asyncio
+import json
+from typing import TYPE_CHECKING
+
+import click
+
+from tenure.cli import kubernetes
+from tenure.controller.kinds import ENSEMBLES, GROUPS, Obj, key_of
+
+if TYPE_CHECKING:
+    from tenure.controller.kube import Kube
+
+WATCH_PERIOD = 0.5
+
+
+@click.command()
+@click.argument("group", required=False)
+@kubernetes.namespace
+@click.option("-A", "--all-namespaces", is_flag=True, help="Look in every namespace.")
+@kubernetes.context
+@click.option("-w", "--watch", is_flag=True, help="Print again after each change.")
+@click.option("-o", "--output", type=click.Choice(["text", "json"], case_sensitive=False), default="text")
+def command(
+    group: str | None, namespace: str | None, all_namespaces: bool, context: str | None, watch: bool, output: str
+) -> None:
+    """Show who leads, who could, and why the last tenures ended.
+
+    With no GROUP, show every group in the namespace.
+    """
+    from tenure.cli.summary import describe
+    from tenure.controller.kube import ApiError
+
+    name = None if group is None else kubernetes.bare(group)
+
+    def render(found: list[Obj], where: str | None) -> str:
+        if output == "json":
+            value = found[0] if name and where else {"items": found}
+            return json.dumps(value, indent=None if watch else 2)
+        nothing = f"There is no LeadershipGroup in {f'namespace {where}' if where else 'any namespace'}."
+        return "\n\n".join(map(describe, found)) or nothing
+
+    async def show(kube: "Kube") -> None:
+        where = None if all_namespaces else (namespace or kube.namespace).strip()
+        click.echo(shown := render(await _read(kube, where, name), where))
+        complaint = ""
+        while watch:
+            await asyncio.sleep(WATCH_PERIOD)
+            try:
+                text, complaint = render(await _read(kube, where, name), where), ""
+            except ApiError as error:
+                if not complaint:
+                    click.echo(complaint := f"Error: {error}", err=True)
+                continue
+            if text != shown:
+                click.echo(text if output == "json" else f"\n---\n{text}")
+            shown = text
+
+    kubernetes.run(context, show)
+
+
+async def _read(kube: "Kube", namespace: str | None, name: str | None) -> list[Obj]:
+    """Each group's status, with its name and its ensemble's status."""
+    if namespace and name is not None:
+        groups = [await kubernetes.read_group(kube, namespace, name)]
+    else:
+        groups = [each for each in await kube.list(GROUPS, namespace) if name in (None, key_of(each)[1])]
+        if name is not None and not groups:
+            raise click.ClickException(f"no namespace has a LeadershipGroup {name!r}")
+    ensembles = {key_of(each): each for each in await kube.list(ENSEMBLES, namespace)} if groups else {}
+    return [_summary(group, ensembles) for group in groups]
+
+
+def _summary(group: Obj, ensembles: dict[tuple[str, str], Obj]) -> Obj:
+    namespace, name = key_of(group)
+    ensemble: Obj = {"name": group.get("spec", {}).get("ensembleRef", {}).get("name", name)}
+    if found := ensembles.get((namespace, ensemble["name"])):
+        health = {field: value for field, value in found.get("status", {}).items() if field != "bootstrap"}
+        ensemble |= {"backend": found["spec"]["backend"], **health}
+    metadata = group["metadata"]
+    identity = {"namespace": namespace, "name": name, "generation": metadata["generation"]}
+    return {**identity, "deleting": "deletionTimestamp" in metadata, **group.get("status", {}), "ensemble": ensemble}

@@ -1,0 +1,97 @@
+"""A group's status in words and tables."""
+
+import io
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from tenure.controller.kinds import Obj
+
+_GOOD = {"GateBypassed": "False"}  # every other condition is good when it is true
+_UNBOUNDED = 4096  # the terminal wraps long lines, and a pipe gets them whole
+
+
+def describe(group: Obj) -> str:
+    elections = group.get("elections", ())
+    tenures = [(election["name"], each) for election in elections for each in election.get("tenures", ())]
+    parts = [
+        "\n".join([_headline(group), _ensemble(group["ensemble"]), *_problems(group)]),
+        _table(["ELECTION", "LEADER", "TOKEN", ""], map(_election, elections)),
+        _table(["MEMBER", "PRIORITY", "AGENT", "CAN LEAD"], map(_member, group.get("members", ()))),
+        _table(["JOB", "LAST RUN", "RESULT", "ON", "MISSED"], map(_job, group.get("jobs", ()))),
+        _table(
+            ["TENURE OF", "TOKEN", "LEADER", "BEGAN", "GAP BEFORE", "ENDED BECAUSE"], (_tenure(*t) for t in tenures)
+        ),
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def _condition(holder: Obj, kind: str) -> Obj:
+    return next((each for each in holder.get("conditions", ()) if each["type"] == kind), {})
+
+
+def _headline(group: Obj) -> str:
+    title, elected = f"{group['namespace']}/{group['name']}", _condition(group, "LeaderElected")
+    if group["deleting"]:
+        return f"{title}: the group is being deleted, which takes about a lease while the operator runs."
+    if elected.get("status") == "False":
+        return f"{title}: {elected['message']}"
+    if group.get("leader"):
+        doubt = f". {elected['message']}" if elected.get("status") == "Unknown" else ""
+        return f"{title}: {group['leader']} leads with token {group['token']}{doubt}"
+    if ready := _condition(group, "Ready"):
+        return f"{title}: No pod leads: {ready['message'] if ready['status'] == 'False' else 'one is being elected.'}"
+    return f"{title}: No pod leads: no operator has seen this group. Check that one runs and serves this namespace."
+
+
+def _ensemble(ensemble: Obj) -> str:
+    if "backend" not in ensemble:
+        return f"Ensemble {ensemble['name']}: missing"
+    ready = _condition(ensemble, "Ready")
+    words = ["ready" if ready.get("status") == "True" else f"not ready: {ready.get('message', 'no status yet')}"]
+    words += [f"{ensemble['serving']} nodes serve"] if "serving" in ensemble else []
+    words += [f"led by {ensemble['leader']}"] if "leader" in ensemble else []
+    return f"Ensemble {ensemble['name']} ({ensemble['backend']}): {', '.join(words)}"
+
+
+def _problems(group: Obj) -> list[str]:
+    lines = [
+        f"! {each['type']}={each['status']}: {each.get('message', '')}"
+        for each in group.get("conditions", ())
+        if each["type"] != "LeaderElected" and each["status"] != _GOOD.get(each["type"], "True")
+    ]
+    if group.get("observedGeneration", group["generation"]) != group["generation"] and not group["deleting"]:
+        lines.append("! The operator has not seen the latest spec. If that lasts, check that it runs.")
+    return lines
+
+
+def _election(election: Obj) -> Sequence[object]:
+    note = "registered at run time" if election.get("runtime") else ""
+    if "curatorLeader" in election:
+        note = f"led by the Curator process {election['curatorLeader']}"
+    return election["name"], election.get("leader"), election.get("token"), note
+
+
+def _member(member: Obj) -> Sequence[object]:
+    verdict = "yes" if member["eligible"] else f"no: {member.get('reason')}"
+    return member["name"], member.get("priority"), member.get("agentVersion"), verdict
+
+
+def _job(job: Obj) -> Sequence[object]:
+    return job["name"], job.get("lastScheduledTime"), job.get("lastResult"), job.get("lastMember"), job.get("missed", 0)
+
+
+def _tenure(election: str, tenure: Obj) -> Sequence[object]:
+    gap = f"{tenure['gapMs']} ms" if "gapMs" in tenure else None
+    return election, tenure["token"], tenure["leader"], tenure.get("startedAt"), gap, tenure.get("endCause")
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    table = Table(*headings, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text("-" if cell is None else str(cell)) for cell in row))
+    out = io.StringIO()
+    Console(file=out, width=_UNBOUNDED, color_system=None).print(table)
+    return "\n".join(line.rstrip() for line in out.getvalue().splitlines()) if table.row_count else ""

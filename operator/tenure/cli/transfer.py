@@ -1,0 +1,110 @@
+"""`tenure transfer`."""
+
+import asyncio
+import json
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import click
+
+from tenure import clock, names
+from tenure.cli import kubernetes
+from tenure.controller.kinds import GROUPS, Obj, annotations, key_of, name_of
+
+if TYPE_CHECKING:
+    from tenure.controller.kube import Kube
+
+POLL_PERIOD = 0.1
+PICK_UP_LIMIT = 15.0  # for the operator to take the request
+RUNTIME_LAG = 5.0  # status learns of run-time elections by polling
+
+
+@click.command()
+@click.argument("group")
+@click.option("--election", default=names.DEFAULT_ELECTION, show_default=True, help="The election to hand over.")
+@click.option("--to", "pod", metavar="POD", default="", help="The successor; by default the best member that can lead.")
+@kubernetes.namespace
+@kubernetes.context
+def command(group: str, election: str, pod: str, namespace: str | None, context: str | None) -> None:
+    """Hand leadership to another member, and wait until it leads."""
+
+    async def transfer(kube: "Kube") -> None:
+        where = (namespace or kube.namespace).strip()
+        click.echo(await _transfer(kube, where, kubernetes.bare(group), election.strip(), kubernetes.bare(pod)))
+
+    kubernetes.run(context, transfer)
+
+
+async def _transfer(kube: "Kube", namespace: str, name: str, election: str, to: str) -> str:
+    from tenure.controller.kube import Stale
+
+    group = await kubernetes.read_group(kube, namespace, name)
+    before = check(group, election, to)
+    if to == before["leader"]:
+        return f"{to} already leads {election}, with token {before['token']}"
+    request = json.dumps({"election": election, "token": before["token"], "to": to})
+    give_up_at = clock.now() + PICK_UP_LIMIT
+    while True:
+        if names.TRANSFER_ANNOTATION not in annotations(group):
+            with suppress(Stale):
+                await _annotate(kube, group, request)
+                break
+        if clock.now() > give_up_at:
+            raise click.ClickException(
+                f"an earlier transfer still waits, in the annotation {names.TRANSFER_ANNOTATION}"
+            )
+        await asyncio.sleep(POLL_PERIOD)
+        group = await kubernetes.read_group(kube, namespace, name)
+    after = await _successor(kube, group, before, request)
+    outcome = f"{after['leader']} leads {election}, with token {after['token']}"
+    if after["leader"] == before["leader"] or to not in ("", after["leader"]):
+        raise click.ClickException(f"{to or 'another member'} did not take over: {outcome}")
+    return outcome
+
+
+def check(group: Obj, election: str, to: str) -> Obj:
+    """The election's status, if the transfer can work."""
+    status, name = group.get("status", {}), name_of(group)
+    if not (entry := _election(group, election)):
+        known = ", ".join(each["name"] for each in status.get("elections", ())) or "none yet"
+        raise click.ClickException(f"{name} has no election {election!r}; it has {known}")
+    if not entry.get("leader"):
+        raise click.ClickException(f"nobody leads {election}; `tenure status {name}` says why")
+    members = {each["name"]: each for each in status.get("members", ()) if each["name"] != entry["leader"]}
+    whole = status.get("memberCount", 0) <= len(status.get("members", ()))
+    if to in members and not members[to]["eligible"]:
+        raise click.ClickException(f"{to} cannot lead: {members[to].get('reason')}")
+    if to and to not in (entry["leader"], *members) and whole:
+        raise click.ClickException(f"{to!r} is not a member of {name}; the others are {', '.join(members) or 'none'}")
+    if not to and whole and not any(each["eligible"] for each in members.values()):
+        raise click.ClickException(f"no other member can lead; `tenure status {name}` says why")
+    return entry
+
+
+async def _successor(kube: "Kube", group: Obj, before: Obj, request: str) -> Obj:
+    from tenure.api.fields import millis
+    from tenure.controller.kube import Stale
+
+    spec, asked_at = group["spec"], clock.now()
+    limit = PICK_UP_LIMIT + RUNTIME_LAG + (millis(spec["drainTimeout"]) + 2 * millis(spec["leaseDuration"])) / 1000
+    while clock.now() < asked_at + limit:
+        await asyncio.sleep(POLL_PERIOD)
+        group = await kubernetes.read_group(kube, *key_of(group))
+        if (entry := _election(group, before["name"])).get("leader") and entry["token"] > before["token"]:
+            return entry
+        if annotations(group).get(names.TRANSFER_ANNOTATION) == request and clock.now() > asked_at + PICK_UP_LIMIT:
+            # Withdrawn, so that it does not fire by surprise when the operator comes back.
+            with suppress(Stale):
+                await _annotate(kube, group, None)
+                raise click.ClickException(
+                    f"nobody took the request in {PICK_UP_LIMIT:g}s: check the operator and the ensemble"
+                )
+    raise click.ClickException(f"no successor after {limit:g}s; `tenure status {name_of(group)}` shows the state")
+
+
+def _election(group: Obj, name: str) -> Obj:
+    return next((each for each in group.get("status", {}).get("elections", ()) if each["name"] == name), {})
+
+
+async def _annotate(kube: "Kube", group: Obj, value: str | None) -> None:
+    await kube.patch(GROUPS, group, {"metadata": {"annotations": {names.TRANSFER_ANNOTATION: value}}})
