@@ -4,36 +4,17 @@ import time
 
 import pytest
 
-from tests.e2e.support.kube import condition, is_ready
+from tests.e2e.support.ensembles import settled, uids
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.backends("Raft")
 
 
-def settled(world, replicas, name="app", replacing=(), timeout=120):
-    """Waits for just that many nodes and claims, none of them among the UIDs in `replacing`. Returns the status."""
-
-    def reached():
-        ensemble, pods = world.kube.get("Ensemble", name), world.ensemble_pods(name).values()
-        status = (ensemble or {}).get("status", {})
-        if status.get("serving") != f"{replicas}/{replicas}" or condition(ensemble, "Settled")["status"] != "True":
-            return None
-        claims = world.kube.list("PersistentVolumeClaim", f"tenure.dev/ensemble={name}")
-        current = status["observedGeneration"] == ensemble["metadata"]["generation"]
-        fresh = not uids([*pods, *claims]) & set(replacing)
-        return current and fresh and len(pods) == len(claims) == replicas and all(map(is_ready, pods)) and status
-
-    return wait_for(reached, f"{name} to settle with {replicas} nodes", timeout, 0.25)
-
-
-def uids(objects):
-    return {each["metadata"]["uid"] for each in objects}
-
-
 def ask_agent(world, pod, method, path, body=""):
     program = (
         "import sys, urllib.request as r; _, method, path, body = sys.argv;"
-        "print(r.urlopen(r.Request('http://127.0.0.1:4040' + path, body.encode() or None, method=method)).read().decode())"
+        "request = r.Request('http://127.0.0.1:4040' + path, body.encode() or None, method=method);"
+        "print(r.urlopen(request).read().decode())"
     )
     return world.kubectl("exec", pod, "-c", "app", "--", "python3", "-c", program, method, path, body).stdout.strip()
 

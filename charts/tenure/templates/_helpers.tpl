@@ -57,10 +57,10 @@ securityContext:
   capabilities: {drop: [ALL]}
 {{- end }}
 
-{{/* Gives a service account .rules in each watched namespace, or in all if there is no list. */}}
+{{/* Gives a service account .rules in each of .namespaces, or in all if that is empty. */}}
 {{- define "tenure.grant" -}}
 {{- $root := .root }}
-{{- range $namespace := $root.Values.watchNamespaces | default (list "") }}
+{{- range $namespace := .namespaces | default (list "") }}
 {{- $kind := ternary "ClusterRole" "Role" (empty $namespace) }}
 {{- $metadata := dict "name" $.name "labels" (include "tenure.labels" $root | fromYaml) }}
 {{- with $namespace }}{{ $_ := set $metadata "namespace" . }}{{ end }}

@@ -43,7 +43,7 @@ metadata:
   name: {{ $name }}
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "tenure.labels" . | nindent 4 }}
-{{ include "tenure.grant" (dict "root" . "name" $name "rules" (include "tenure.rules" .)) }}
+{{ include "tenure.grant" (dict "root" . "namespaces" .Values.watchNamespaces "name" $name "rules" (include "tenure.rules" .)) }}
 {{- /* The webhook's two objects, by name. */}}
 {{- range $kind, $rule := dict "Role" (list "" "secrets") "ClusterRole" (list "admissionregistration.k8s.io" "mutatingwebhookconfigurations") }}
 {{- $metadata := dict "name" (printf "%s-webhook" $name) "labels" (include "tenure.labels" $ | fromYaml) }}

@@ -1,0 +1,105 @@
+"""Upgrading and removing the chart while groups serve."""
+
+import time
+from datetime import UTC, datetime
+
+import pytest
+from cryptography import x509
+
+from tenure import names, tls
+from tenure.controller.certificates import secret_files
+from tests.e2e.support.cluster import OPERATOR_NAMESPACE
+from tests.e2e.support.ensembles import settled, uids
+from tests.e2e.support.kube import Kube
+from tests.support.waiting import wait_for
+
+pytestmark = [pytest.mark.disruptive, pytest.mark.backends("Raft")]
+
+RELEASE = ("tenure", "--namespace", OPERATOR_NAMESPACE)
+
+
+@pytest.fixture
+def install(cluster, world, tmp_path):
+    """Installs the chart with changes to its present values, which come back after the test."""
+    values = tmp_path / "values.json"
+    values.write_text(cluster.helm("get", "values", *RELEASE, "--output", "json").stdout)
+
+    def install(*changes):
+        flags = ("--install", "--force-conflicts", "--wait", "--values", values, *(f"--set={c}" for c in changes))
+        cluster.helm("upgrade", *RELEASE, "charts/tenure", *flags)
+        cluster.wait_for_operator()
+
+    yield install
+    install()
+
+
+def certificate(world):
+    secret = world.kube.get("Secret", names.group_secret("app"))
+    return x509.load_pem_x509_certificate(secret_files(secret)[tls.CERT_FILE])
+
+
+def test_an_upgrade_and_the_renewal_of_every_certificate_fail_no_request_and_end_no_tenure(world, cluster, install):
+    first = world.start(replicas=2)
+    settled(world, 3)
+    nodes, members, original = uids(world.ensemble_pods().values()), list(world.members()), certificate(world)
+    load, start = world.load().settled(first.pod), time.time()
+
+    # The same image under its full name is a new one to Kubernetes and to the operator.
+    repository = f"docker.io/library/{cluster.image.rpartition(':')[0]}"
+    install(f"image.repository={repository}", "certificateLifetime=30s", f"watchNamespaces={{{world.namespace}}}")
+    settled(world, 3, replacing=nodes)
+    assert all(p["spec"]["containers"][0]["image"].startswith(repository) for p in world.ensemble_pods().values())
+    (old_agents,) = (c for c in world.status()["conditions"] if all(name in c["message"] for name in members))
+    assert "old" in old_agents["message"]
+
+    short = wait_for(lambda: (found := certificate(world)) != original and found, "a short certificate", 30, 0.5)
+    wait_for(lambda: certificate(world).issuer != original.issuer, "a new CA to sign", 90, 0.5)
+    wait_for(lambda: datetime.now(UTC) > short.not_valid_after_utc, "the first short certificate to expire", 40, 0.5)
+    assert world.leader() == first
+
+    # A new pod passes the webhook, joins under the new CA, and an old one forwards to it.
+    world.kube.patch("Deployment", "app", spec={"replicas": 3})
+    world.wait_for_members(3)
+    (newcomer,) = set(world.members()) - set(members)
+    assert world.leader() == first
+    world.tenure("transfer", "app", "--to", newcomer)
+    assert world.leader(after=first).pod == newcomer
+    assert load.settled(newcomer).stop().failures(since=start) == []
+    assert world.tell(
+        first.pod, "/", world.members()[first.pod]["spec"]["initContainers"][-1]["ports"][-1]["containerPort"]
+    )
+    statuses = [pod["status"] for pod in [*world.members().values(), *world.ensemble_pods().values()]]
+    assert not any(
+        c["restartCount"] for s in statuses for c in s["containerStatuses"] + s.get("initContainerStatuses", [])
+    )
+
+
+def test_a_limited_operator_lets_a_namespace_go_and_an_uninstall_leaves_groups_serving(world, cluster, install):
+    doomed = Kube(f"{world.namespace}-doomed")
+    doomed.create("Namespace", doomed.namespace)
+    try:
+        install(f"watchNamespaces={{{world.namespace},{doomed.namespace}}}")
+        doomed.create("LeadershipGroup", "app", spec={"ensemble": {"replicas": 1}})
+        first = world.start(replicas=1, ensemble={"replicas": 1})
+        assert doomed.get("LeadershipGroup", "app")["metadata"]["finalizers"]
+    finally:
+        doomed.delete("Namespace", doomed.namespace)
+    load, start = world.load().settled(first.pod), time.time()
+
+    template = world.template(log=False)
+    elsewhere = Kube("default").create("Pod", "a", template["metadata"], dry_run="All", spec=template["spec"])
+    assert "initContainers" not in elsewhere["spec"]
+    account = f"--as=system:serviceaccount:{OPERATOR_NAMESPACE}:tenure"
+    for namespace, answer in ((world.namespace, "yes"), ("default", "no")):
+        asked = cluster.kubectl("auth", "can-i", "get", "secrets", "-n", namespace, account, check=False)
+        assert asked.stdout.strip() == answer
+    wait_for(lambda: not doomed.get("Namespace", doomed.namespace), "the namespace to go", 90, 0.5)
+
+    assert world.kube.get("LeadershipGroup", "app")["metadata"]["finalizers"]
+    cluster.helm("uninstall", *RELEASE, "--wait")
+    assert not world.kube.get("LeadershipGroup", "app")["metadata"].get("finalizers")
+    kinds = "mutatingwebhookconfigurations,clusterroles,clusterrolebindings,roles,secrets,serviceaccounts,jobs"
+    assert cluster.kubectl("get", kinds, "-A", "-l", "app.kubernetes.io/name=tenure", "-oname").stdout == ""
+    wait_for(lambda: not cluster.system.list("Pod"), "the operator's pods to go", 60, 0.2)
+    assert load.settled(first.pod).stop().failures(since=start) == []
+    assert world.leader() == first
