@@ -148,6 +148,7 @@ class Connection:
         elif back:
             back.owner = None
             back.close()
+        self.adjust_flow()  # the front may have been waiting for that back
 
     def give_back(self, reason: bytes) -> None:
         """Tells the member that forwarded it to try elsewhere."""

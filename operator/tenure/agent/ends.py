@@ -50,6 +50,7 @@ class End(asyncio.BaseProtocol):
 
     __slots__ = ("__weakref__", "_buffers", "_reading", "eof", "gone", "owner", "stalled", "transport")
     transport: asyncio.Transport
+    WRITE_BUFFER = 1  # whatever the kernel does not take stalls the other end
 
     def __init__(self, buffers: Buffers, owner: Owner | None = None) -> None:
         self.owner = owner
@@ -61,7 +62,7 @@ class End(asyncio.BaseProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport, self.gone = cast(asyncio.Transport, transport), False
-        self.transport.set_write_buffer_limits(1, 0)
+        self.transport.set_write_buffer_limits(self.WRITE_BUFFER, 0)
         if self.owner:
             self.owner.connected(self)
         else:

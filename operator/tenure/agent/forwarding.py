@@ -72,6 +72,7 @@ class LinkOwner(Owner, Protocol):
 class Link(End):
     __slots__ = ("_ended", "_input", "heard_at")
     owner: LinkOwner | None
+    WRITE_BUFFER = 16 * 1024  # TLS counts each write as buffered for a moment
 
     def __init__(self, buffers: Buffers, owner: LinkOwner) -> None:
         super().__init__(buffers, owner)
