@@ -27,6 +27,7 @@ from tenure.store.base import (
 from tenure.store.connect import connect
 from tests.support.raft import RaftCluster
 from tests.support.waiting import eventually
+from tests.support.zookeeper import ZooKeeperCluster
 
 PATIENT = {"timeout": 30}
 
@@ -57,7 +58,33 @@ def raft(directory):
         yield RaftBackend(cluster)
 
 
-BACKENDS = {"Raft": raft}
+class ZooKeeperBackend:
+    def __init__(self, cluster):
+        self.cluster = cluster
+
+    def connect(self):
+        return connect(self.cluster.secure_address, self.cluster.credentials())
+
+    async def stop(self):
+        self.cluster.stop()
+
+    async def start(self):
+        await asyncio.to_thread(self.cluster.start)
+
+    async def wipe(self):
+        for server in self.cluster.servers:
+            server.wipe()
+        await asyncio.to_thread(self.cluster.found)
+
+
+@contextmanager
+def zookeeper(directory):
+    # Patient with each other, so that a loaded machine causes no election in the middle of a test.
+    with ZooKeeperCluster(directory, syncLimit=100) as cluster:
+        yield ZooKeeperBackend(cluster)
+
+
+BACKENDS = {"Raft": raft, "ZooKeeper": zookeeper}
 
 
 @pytest.fixture(scope="module", params=BACKENDS)

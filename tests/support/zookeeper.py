@@ -1,0 +1,183 @@
+"""Real ZooKeeper servers on loopback, from Debian's package, started and tuned as the operator does it.
+
+with ZooKeeperCluster(tmp_path) as zk:       # or `shared()`: one for the whole run, for tests that break nothing
+    zk.address(chroot)                       # zk://..., as an external ensemble with no TLS and no credential
+    zk.secure_address, zk.credentials(tls.GROUP + prefix)   # as a managed one
+    zk.leader().kill()                       # also: start, terminate, freeze, thaw, wipe
+"""
+
+import atexit
+import functools
+import os
+import re
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+from kazoo.client import KazooClient
+
+from tenure import tls
+from tenure.controller.ensembles import zookeeper_server
+from tenure.controller.ensembles.zookeeper_credentials import managed_files
+from tests.support.raft import free_port
+from tests.support.waiting import wait_for
+
+HOST = "127.0.0.1"
+JAR = Path("/usr/share/java/zookeeper.jar")
+
+
+def write_files(directory, files):
+    directory.mkdir(parents=True, exist_ok=True)
+    for name, data in files.items():
+        (directory / f".{name}").write_bytes(data)
+        (directory / f".{name}").replace(directory / name)
+    return directory
+
+
+def new_chroot():
+    return f"/test-{secrets.token_hex(4)}"
+
+
+class ZooKeeperServer:
+    def __init__(self, directory):
+        self.directory, self.data, self.log = directory, directory / "data", directory / "log"
+        self.port, self.secure_port, self.quorum_port, self.election_port = (free_port(HOST) for _ in range(4))
+        self.environment, self.process = {}, None
+        directory.mkdir(parents=True)
+
+    def start(self):
+        with self.log.open("ab") as log:
+            command = ["bash", "-c", zookeeper_server.START]
+            self.process = subprocess.Popen(command, env=os.environ | self.environment, stdout=log, stderr=log)
+
+    def kill(self):
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+
+    def terminate(self):
+        self.process.terminate()
+        self.process.wait(30)
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    def wipe(self):
+        self.kill()
+        shutil.rmtree(self.data)
+
+    def report(self):
+        """What `srvr` says. Empty if the server does not answer."""
+        try:
+            with socket.create_connection((HOST, self.port), timeout=1) as connection:
+                connection.sendall(b"srvr")
+                return connection.makefile().read()
+        except OSError:
+            return ""
+
+    @property
+    def mode(self):
+        """`leader` or `follower`; None while it does not serve."""
+        match = re.search(r"^Mode: (\w+)", self.report(), re.MULTILINE)
+        return match and match[1]
+
+
+class ZooKeeperCluster:
+    def __init__(self, directory, size=3, **settings):
+        assert JAR.exists(), "install the Debian package zookeeper"
+        self.directory, self.seed = directory, secrets.token_bytes(32)
+        self.servers = [ZooKeeperServer(directory / f"zk-{ordinal}") for ordinal in range(size)]
+        self._own = directory / "server-credentials"
+        peers = [f"{HOST}:{server.quorum_port}:{server.election_port}" for server in self.servers]
+        for server in self.servers:
+            config = zookeeper_server.settings(peers, str(self._own)) | {
+                "quorumListenOnAllIPs": "false",
+                "secureClientPortAddress": HOST,
+                "secureClientPort": server.secure_port,
+                "clientPort": server.port,
+            }
+            places = {"data": str(server.data), "credentials": str(self._own), "run": str(server.directory)}
+            server.environment = zookeeper_server.environment(config | settings, **places)
+            server.environment["POD_NAME"] = server.directory.name
+            server.environment["JAVA_FLAGS"] += " -Xmx128m"
+
+    def __enter__(self):
+        try:
+            self.found()
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def found(self):
+        """Starts every server as at an ensemble's first start."""
+        write_files(self._own, managed_files(self.seed, "localhost", tls.NODE, founding=True))
+        self.start()
+        write_files(self._own, managed_files(self.seed, "localhost", tls.NODE))
+
+    def start(self):
+        for server in self.servers:
+            server.start()
+        self.wait_until_serving()
+
+    def stop(self):
+        for server in self.servers:
+            server.kill()
+
+    def wait_until_serving(self):
+        wait_for(lambda: all(server.mode for server in self.servers), f"ZooKeeper in {self.directory}", 120, 0.1)
+
+    def leader(self):
+        return wait_for(lambda: next((s for s in self.servers if s.mode == "leader"), None), "ZooKeeper's leader", 60)
+
+    @property
+    def hosts(self):
+        return ",".join(f"{HOST}:{server.port}" for server in self.servers)
+
+    @property
+    def secure_hosts(self):
+        return ",".join(f"localhost:{server.secure_port}" for server in self.servers)
+
+    def address(self, chroot=""):
+        return f"zk://{self.hosts}{chroot}"
+
+    @property
+    def secure_address(self):
+        return f"zk://{self.secure_hosts}"
+
+    def credentials(self, identity=tls.OPERATOR):
+        directory = self.directory / f"credentials-{secrets.token_hex(4)}"
+        return write_files(directory, managed_files(self.seed, "localhost", identity))
+
+    @contextmanager
+    def client(self, **options):
+        """A plain kazoo client, to look at the tree as any other user would."""
+        client = KazooClient(self.hosts, **options)
+        client.start(30)
+        try:
+            yield client
+        finally:
+            client.stop()
+            client.close()
+
+
+@functools.cache
+def shared():
+    """Three servers that last until this process ends. Give each test a chroot of its own."""
+    directory = Path(tempfile.mkdtemp(prefix="tenure-zookeeper-"))
+    atexit.register(shutil.rmtree, directory, ignore_errors=True)
+    # Patient with each other, so that a loaded machine causes no election in the middle of a test.
+    cluster = ZooKeeperCluster(directory, syncLimit=100).__enter__()
+    atexit.register(cluster.stop)
+    return cluster
