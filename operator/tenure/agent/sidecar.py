@@ -49,6 +49,7 @@ async def run(settings: Settings, stop: asyncio.Event | None = None, leave: asyn
         try:
             async with asyncio.TaskGroup() as group:
                 parts = [
+                    _share_latches(settings, membership),
                     api.serve(membership, settings.api_port),
                     membership.run(),
                     checker.run(),
@@ -68,3 +69,11 @@ async def run(settings: Settings, stop: asyncio.Event | None = None, leave: asyn
                     task.cancel()
         except ExceptionGroup as failed:
             raise failed.exceptions[0] from None
+
+
+async def _share_latches(settings: Settings, membership: Membership) -> None:
+    # Imported here so that an agent on Raft does not load kazoo.
+    if settings.store.strip().lower().startswith("zk:"):
+        from tenure.agent import latch
+
+        await latch.run(membership)
