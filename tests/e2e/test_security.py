@@ -41,11 +41,11 @@ def forward(leader, keys, uid, context):
     """The first byte that the forwarding port gives in answer to a well-formed preamble."""
     hello = msgspec.json.encode(Hello(group=keys.prefix, election="main", port="http", uid=uid, token=leader.token))
     try:
-        with socket.create_connection((leader.address, names.FORWARD_PORT), timeout=10) as plain:
-            with context.wrap_socket(plain) if context else plain as link:
-                link.sendall(bytes([Frame.HELLO]) + len(hello).to_bytes(4) + hello)
-                return link.recv(1)
-    except (ssl.SSLError, ConnectionError):
+        plain = socket.create_connection((leader.address, names.FORWARD_PORT), timeout=10)
+        with context.wrap_socket(plain) if context else plain as link:
+            link.sendall(bytes([Frame.HELLO]) + len(hello).to_bytes(4) + hello)
+            return link.recv(1)
+    except (ssl.SSLError, ConnectionResetError, BrokenPipeError):
         return b""
 
 
