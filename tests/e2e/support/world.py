@@ -33,6 +33,11 @@ class Leader(NamedTuple):
     address: str
 
 
+def _containers(pod):
+    status = pod.get("status", {})
+    return status.get("initContainerStatuses", []) + status.get("containerStatuses", [])
+
+
 class World:
     """`pods`, `groups` and `slices` are watch histories: `.now` is the present, with no API call."""
 
@@ -137,11 +142,20 @@ class World:
         """Until the group has just that many pods, all Ready and in its status, and its ensemble's are Ready."""
 
         def joined():
+            self._fail_on_crash_loops()
             pods, listed = self.members(group), {member["name"] for member in self.status(group).get("members", [])}
             ready = all(map(is_ready, [*pods.values(), *self.ensemble_pods(group).values()]))
             return len(pods) == count and listed == set(pods) and ready
 
         wait_for(joined, f"{count} members of {group}", timeout)
+
+    def _fail_on_crash_loops(self):
+        """Waiting for these would only use up the timeout. The test app may be killed on purpose."""
+        for name, pod in self.pods.now.items():
+            for container in _containers(pod):
+                last = container.get("lastState", {}).get("terminated", {})
+                crashed = last.get("exitCode") in (1, 2) and container["restartCount"] >= 2
+                assert not crashed or container["name"] == "app", f"{name}/{container['name']} keeps crashing"
 
     def wait_for_rollout(self, name="app", kind="Deployment", timeout=120):
         wait_for(lambda: rolled_out(self.kube.get(kind, name)), f"the rollout of {name}", timeout, 0.2)
@@ -215,8 +229,7 @@ class World:
         files["objects.txt"] = self.kubectl("get", "pods,svc,endpointslices,pvc,events", "-owide", check=False).stdout
         files["resources.yaml"] = self.kubectl("get", "leadershipgroups,ensembles", "-oyaml", check=False).stdout
         for name, pod in self.pods.now.items():
-            status = pod.get("status", {})
-            for container in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
+            for container in _containers(pod):
                 for previous in [None, "true"][: 1 + bool(container["restartCount"])]:
                     with contextlib.suppress(*UNREACHABLE):
                         log = self.kube.logs(name, container["name"], previous)
