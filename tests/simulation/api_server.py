@@ -1,0 +1,129 @@
+"""The Kubernetes API server, as conditional writes and late watches, and the checks of P4."""
+
+import itertools
+from dataclasses import dataclass, replace
+
+from tenure.controller.groups.routing import Mark, PodId, PodView, Route
+from tenure.names import LEADER
+from tests.simulation.members import GROUP_UID
+from tests.simulation.world import Machine
+
+GROUPS, PODS, SLICES = KINDS = "groups", "pods", "slices"
+GROUP = "billing"
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    uid: str
+    version: str
+    lease_ms: int
+    largest_lease_ms: int
+    status: Route = Route()  # noqa: RUF009
+    deleting: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Slice:
+    version: str
+    mark: Mark = Mark()  # noqa: RUF009
+    pod: PodId | None = None
+    intact: bool = True
+
+
+class ApiServer(Machine):
+    """Its objects outlive its process, as etcd's do."""
+
+    def __init__(self, world, lease_ms):
+        super().__init__(world, "api")
+        self.objects = {kind: {} for kind in KINDS}
+        self._versions = itertools.count(1)
+        self._revisions = dict.fromkeys(KINDS, "")
+        self._watches = {kind: {} for kind in KINDS}
+        self._forged = set()
+        self._newest_label = 0
+        self.put(GROUPS, GROUP, Group(GROUP_UID, "", lease_ms, lease_ms))
+        self.put(SLICES, "billing-leader", Slice(""))
+
+    def boot(self):
+        self._watches = {kind: {} for kind in KINDS}
+
+    @property
+    def group(self):
+        return self.objects[GROUPS][GROUP]
+
+    def labelled(self):
+        return [pod.id for pod in self.objects[PODS].values() if pod.role == LEADER]
+
+    # What users and the kubelet do
+
+    def put(self, kind, name, value):
+        """None deletes."""
+        self._revisions[kind] = version = str(next(self._versions))
+        if value is None:
+            self.objects[kind].pop(name, None)
+        else:
+            self.objects[kind][name] = value = replace(value, version=version)
+        watches, self._watches[kind] = self._watches[kind], {}
+        for answer in watches.values():
+            answer((version, dict(self.objects[kind])))
+        return value
+
+    def edit(self, kind, name, **changes):
+        return self.put(kind, name, replace(self.objects[kind][name], **changes))
+
+    def add_pod(self, pod):
+        self.put(PODS, pod, PodView(pod, ""))
+
+    def forge_label(self, pod, role):
+        self._forged.add(pod)
+        self.edit(PODS, pod, role=role)
+
+    # What the operator asks
+
+    def get(self, request, answer):
+        kind, name = request
+        answer(self.objects[kind].get(name))
+
+    def watch(self, request, answer):
+        watcher, kind, known = request
+        if known == self._revisions[kind]:
+            self._watches[kind][watcher] = answer
+        else:
+            answer((self._revisions[kind], dict(self.objects[kind])))
+
+    def patch(self, request, answer):
+        """Answers with the object as it then is, conflict or not. With no version there is no condition."""
+        writer, kind, name, version, changes = request
+        old = self.objects[kind].get(name)
+        if old is None or version not in (None, old.version):
+            self.world.counts["API conflicts"] += 1
+            return answer(old)
+        new = self.edit(kind, name, **changes)
+        self.world.counts["API writes"] += 1
+        {GROUPS: self._check_status, PODS: self._check_pod, SLICES: self._check_slice}[kind](writer, name, old, new)
+        return answer(new)
+
+    def _check_status(self, writer, _, old, new):
+        self.note(f"{writer} writes the status {_show(new.status.mark, new.status.pod)}")
+        self.world.check(new.uid == GROUP_UID, "P4", "a new group of the same name got the old one's route")
+        self.world.check(new.status.mark >= old.status.mark, "P4", f"status goes back from {_show(old.status.mark)}")
+
+    def _check_slice(self, writer, name, old, new):
+        self.note(f"{writer} points {name} at {_show(new.mark, new.pod)}")
+        self.world.check(new.mark >= old.mark, "P4", f"{name} goes back from {_show(old.mark)}")
+
+    def _check_pod(self, writer, pod, old, new):
+        self.note(f"{writer} labels {pod.uid} {new.role} with {_show(new.mark)}")
+        check = self.world.check
+        if new.role == LEADER:
+            check(new.mark.token >= self._newest_label, "P4", f"the label goes back from {self._newest_label}")
+            self._newest_label = new.mark.token
+        elif old.role == LEADER and not new.mark.ended:
+            check(old.mark != self.group.status.mark, "P4", f"{pod.uid} is unlabelled with no word that it has ended")
+        self._forged.discard(pod)
+        labelled = [each.uid for each in self.labelled() if each not in self._forged]
+        check(len(labelled) < 2, "P4", f"{labelled} all carry the leader label")
+
+
+def _show(mark, pod=None):
+    return f"({mark.token}, {'ended' if mark.ended else pod.uid if pod else 'leading'})"

@@ -1,0 +1,146 @@
+"""The words that scenarios are written in. The simulator's checks run all the while."""
+
+from contextlib import contextmanager
+
+from tenure.election.records import Member as Enrolled
+from tenure.election.records import Roster, encode
+from tenure.raft.machine import Txn
+from tenure.store.base import Committed
+from tests.simulation import members
+from tests.simulation.client import History
+from tests.simulation.ensemble import Ensemble, NotLeader
+from tests.simulation.world import World
+
+KEY = History.FOLDER + "x"
+
+
+@contextmanager
+def stage(seed, nodes=3):
+    """A leads, and every node has the value `old`. At the end, all reads and writes must be linearizable."""
+    with World(seed) as world:
+        yield (scene := Stage(world, nodes))
+        scene.history.check()
+
+
+def sent(kind, by=None, to=None, **fields):
+    """Picks out messages, for `hold` and `record`."""
+    return lambda source, target, message: (
+        isinstance(message, kind)
+        and by in (None, source)
+        and to in (None, target)
+        and all(getattr(message, name) == value for name, value in fields.items())
+    )
+
+
+class Stage:
+    def __init__(self, world, nodes):
+        self.world = world
+        self.ensemble = Ensemble(world, nodes)
+        self.history = History(self.ensemble)
+        self.nodes = list(self.ensemble.nodes)
+        self.run, self.hold, self.record = world.run, world.network.hold, world.network.record
+        self.make_leader(self.nodes[0])
+        self.write(self.nodes[0], b"old")
+        self.run(0.2)
+
+    def wait(self, what, condition, within=3.0):
+        self.world.expect(what, condition, within)
+
+    def require(self, holds, otherwise):
+        self.world.check(holds, "scenario", otherwise)
+        self.run(0)
+
+    def new_leader(self, instead_of=None):
+        self.wait("a leader", lambda: self.ensemble.leader() not in (None, instead_of))
+        return self.ensemble.leader()
+
+    def make_leader(self, node):
+        while (leader := self.new_leader()) is not node:
+            self.run(0.1)
+            self.transfer(leader, to=node)
+            self.new_leader(instead_of=leader)
+
+    def transfer(self, leader, to):
+        leader.call(lambda raft, now: raft.transfer(now, to.id))
+
+    def change_members(self, leader, wanted, steps):
+        """Takes that many steps toward `wanted`, each as soon as the leader accepts it."""
+        self.ensemble.wanted = wanted
+        goal = self.world.counts["membership changes"] + steps
+        for _ in range(1000):
+            if self.world.counts["membership changes"] >= goal:
+                return
+            self.ensemble.change_a_member(leader)
+            self.run(0.002, until=lambda: self.world.counts["membership changes"] >= goal)
+        self.require(False, "the membership did not change")
+
+    def blank_node(self):
+        self.nodes.append(node := self.ensemble.add_node())
+        node.start()
+        return node
+
+    def cut(self, some, others):
+        self.world.note("scenario", f"cuts {[node.name for node in some]} from {[node.name for node in others]}")
+        return self.world.network.split(some, others)
+
+    def isolate(self, node):
+        return self.cut([node], [other for other in self.nodes if other is not node])
+
+    def restart(self, node):
+        node.note("restarts")
+        node.crash(keep=0)
+        node.start()
+
+    def after_next(self, matches):
+        """Runs until such a message has just been sent."""
+        seen = self.record(matches)
+        self.wait("a message", lambda: seen.parcels)
+        seen.stop()
+
+    def begin_write(self, node, value):
+        """Returns the list that will hold the outcome."""
+        operation, outcomes = self.history.begin(f"at {node.name}", writes={KEY: value}), []
+
+        def answer(outcome):
+            self.history.end_write(operation, outcome)
+            outcomes.append(outcome)
+
+        node.do(node.write, Txn({}, {KEY: value}, []), answer)
+        return outcomes
+
+    def write(self, node, value):
+        outcomes = self.begin_write(node, value)
+        self.wait(f"{node.name} to commit {value}", lambda: outcomes and isinstance(outcomes[0], Committed))
+
+    def read(self, node, values=None):
+        """Returns the list that will hold the value, if the node serves one."""
+        operation, values = self.history.begin(f"at {node.name}"), [] if values is None else values
+
+        def answer(entry):
+            if not isinstance(entry, NotLeader):
+                self.history.end_read(operation, KEY, entry)
+                values.append(entry and entry.value)
+
+        node.do(node.read, KEY, answer)
+        return values
+
+    def replace_leader(self, old):
+        """Another node is elected and takes the value `new`. After that the old leader must serve nothing."""
+        new = self.new_leader(instead_of=old)
+        self.write(new, b"new")
+        served = []
+        for _ in range(100):
+            self.run(0.005)
+            self.read(old, served)
+        self.require(not served, f"{old.name} served {served} after it was replaced")
+        self.require(self.read(new) == [b"new"], f"{new.name} serves no read from its lease")
+
+    def leading_member(self):
+        """A member pod that has won the group's election."""
+        roster = encode(Roster(members=(Enrolled(uid="m", name="m"),)))
+        leader = self.new_leader()
+        leader.do(leader.write, Txn({}, {members.KEYS.roster: roster}, []), lambda _: None)
+        member = members.Member(members.Referee(self.world), self.ensemble, "m", "m")
+        member.start()
+        self.wait("the member to lead", member.token, within=5)
+        return member
