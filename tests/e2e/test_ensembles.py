@@ -87,6 +87,13 @@ def test_a_claim_that_cannot_bind_is_named_and_heals_and_only_the_ensembles_dele
     assert uids(world.kube.list("PersistentVolumeClaim")) == uids(claims)
     assert all(world.kube.get(kind, "solo-ensemble") for kind in ("Service", "PodDisruptionBudget", "Secret"))
 
+    ca = world.kube.get("Secret", "solo-ensemble-ca")["data"]
+    world.kube.delete("Secret", "solo-ensemble-ca")
+    remade = wait_for(lambda: world.kube.get("Secret", "solo-ensemble-ca"), "a new CA", 30, 0.1)["data"]
+    assert remade["seed"] == ca["seed"] and remade["ca-0.crt"] != ca["ca-0.crt"]
+    wait_for(lambda: world.kube.get("Secret", "solo-ensemble")["data"]["ca.crt"] == remade["ca-0.crt"], "its use")
+    settled(world, 1, "solo")
+
     world.kube.delete("Ensemble", "solo")
     kinds = ("PersistentVolumeClaim", "Pod", "Secret", "Service", "StatefulSet", "PodDisruptionBudget")
     wait_for(lambda: not any(map(world.kube.list, kinds)), "the ensemble's objects to go", 60, 0.3)

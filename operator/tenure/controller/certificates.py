@@ -23,6 +23,7 @@ from tenure import pki, tls
 
 Files = dict[str, bytes]
 
+SEED_FILE = "seed"
 _FORMAT = b"1"
 _CA_LIFETIMES = 4
 _MAX_CAS = 3
@@ -49,12 +50,12 @@ class Authority:
             for ca in cas:
                 _validity(ca.cert)
                 serialization.load_pem_private_key(ca.key, None)
-            return cls(cas, files["seed"])
+            return cls(cas, files[SEED_FILE])
         except (KeyError, ValueError, TypeError):
             raise BadSecret("it is damaged; delete it to get a new CA") from None
 
     def files(self) -> Files:
-        files = {"format": _FORMAT, "seed": self.seed}
+        files = {"format": _FORMAT, SEED_FILE: self.seed}
         for slot, ca in enumerate(self.cas):
             files |= {f"ca-{slot}.crt": ca.cert, f"ca-{slot}.key": ca.key}
         return files

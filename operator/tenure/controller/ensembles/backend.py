@@ -34,9 +34,7 @@ class Site:
     external_secret: Mapping[str, bytes] = field(repr=False)  # the content of external.secretRef
     # Call before changing the nodes: it raises if this view of the spec is old, as after a silent watch.
     confirm: Callable[[], Awaitable[None]] = _trust
-    # These two are there for `containers` and `observe`, not yet for `files`.
-    store: Store | None = None  # the operator's client
-    node_files: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # the content of the nodes' Secret
+    store: Store | None = None  # the operator's client; there for `observe`, not yet for `files`
 
     def pod_name(self, ordinal: int) -> str:
         return f"{names.ensemble_objects(self.name)}-{ordinal}"

@@ -7,7 +7,7 @@ from http import HTTPStatus
 
 from tenure import names
 from tenure.controller import kinds
-from tenure.controller.certificates import Authority, BadSecret, Files, secret_data, secret_files
+from tenure.controller.certificates import SEED_FILE, Authority, BadSecret, Files, secret_data, secret_files
 from tenure.controller.ensembles.objects import selector
 from tenure.controller.frame import Frame
 from tenure.controller.kinds import SECRETS, Obj, key_of, name_of
@@ -47,14 +47,19 @@ class Credentials:
             authority = Authority.load(secret_files(secret))
         except BadSecret as error:
             raise BadSecret(f"Secret {name} cannot be used: {error}") from None
+        if not authority.seed:
+            # The nodes keep a copy, so that deleting the CA's Secret does not lose what was derived from it.
+            nodes = await self._frame.kube.get(SECRETS, key_of(ensemble)[0], names.ensemble_objects(name_of(ensemble)))
+            if nodes and kinds.owned_by(nodes, ensemble):
+                authority = Authority(seed=secret_files(nodes).get(SEED_FILE, b""))
         renewed = authority.renewed(self._lifetime, datetime.now(UTC))
         if renewed == authority and secret and SECRETS.covers(secret):
             return authority
         await self._write(ensemble, name, secret, renewed.files(), ensemble)
         return renewed
 
-    async def keep(self, ensemble: Obj, wanted: Wanted) -> tuple[Files, float]:
-        """Returns the Secret's content, and the seconds until something is due. Raises Foreign and BadSecret."""
+    async def keep(self, ensemble: Obj, wanted: Wanted) -> float:
+        """Returns the seconds until something is due. Raises Foreign and BadSecret."""
         for fresh in (False, True):
             authority = await self.authority(ensemble, fresh=fresh)
             secret = await self._read(wanted.owner, wanted.name, fresh=fresh)
@@ -69,7 +74,7 @@ class Credentials:
             written = await self._write(wanted.owner, wanted.name, secret, files, ensemble)
             for pod in wanted.pods:
                 await self._refresh(pod, kinds.version_of(written))
-        return files, max((due - datetime.now(UTC)).total_seconds(), 0) + 0.1
+        return max((due - datetime.now(UTC)).total_seconds(), 0) + 0.1
 
     async def _read(self, owner: Obj, name: str, *, fresh: bool) -> Obj | None:
         key = key_of(owner)[0], name

@@ -14,7 +14,7 @@ from prometheus_client import Gauge
 from tenure import clock, names, tls
 from tenure.api.ensemble import Bootstrap, EnsembleSpec
 from tenure.controller import kinds, metrics, reporting
-from tenure.controller.certificates import Authority, BadSecret, Files, secret_files, write_directory
+from tenure.controller.certificates import SEED_FILE, Authority, BadSecret, Files, secret_files, write_directory
 from tenure.controller.ensembles import objects
 from tenure.controller.ensembles.backend import Backend, Observation, Site, service_host
 from tenure.controller.ensembles.credentials import Credentials, Wanted
@@ -95,7 +95,7 @@ class Keeper:
         managed = not site.spec.external and not kinds.deleting(ensemble)
         if managed:
             with _noting(troubles):
-                site = await self._keep_surroundings(ensemble, site)
+                await self._keep_surroundings(ensemble, site)
         before = self._workload.current(site)
         seen = await self.backend.observe(site)
         if seen.record:
@@ -176,21 +176,19 @@ class Keeper:
             if old:
                 await old.close()
 
-    async def _keep_surroundings(self, ensemble: Obj, site: Site) -> Site:
+    async def _keep_surroundings(self, ensemble: Obj, site: Site) -> None:
         host = service_host(site.namespace, site.name)
         wanted = Wanted(
             owner=ensemble,
             name=names.ensemble_objects(site.name),
             identity=tls.NODE,
             hosts=[host, f"*.{host}"],
-            extra=self.backend.files(site, tls.NODE),
+            extra={**self.backend.files(site, tls.NODE), SEED_FILE: site.seed},
             pods=list(site.pods.values()),
         )
-        files, _ = await self._credentials.keep(ensemble, wanted)
-        site = replace(site, node_files=files)
+        await self._credentials.keep(ensemble, wanted)
         await self._frame.owned.ensure(kinds.SERVICES, ensemble, objects.service(site, self.backend))
         await self._frame.owned.ensure(kinds.BUDGETS, ensemble, objects.budget(site))
-        return site
 
     async def _record(self, ensemble: Obj, site: Site, bootstrap: Bootstrap) -> None:
         """On condition of the version that the decision saw, so only one replica's founding ever counts."""

@@ -77,7 +77,7 @@ class Ensembles:
             pods=self._frame.cache.list(kinds.MEMBER_PODS, namespace, {names.GROUP_LABEL: name}),
         )
         try:
-            _, due = await self._credentials.keep(ensemble, wanted)
+            due = await self._credentials.keep(ensemble, wanted)
         except BadSecret:
             return None  # the Ensemble's status says so
         return min(due, _LONGEST_WAIT)

@@ -58,7 +58,7 @@ class Workload:
         if written.get("status", {}).get("observedGeneration") != written["metadata"]["generation"]:
             return False
 
-        for doomed_kind, doomed in _to_delete(site, seen, claims, outdated, replicas):
+        for doomed_kind, doomed in to_delete(site, seen, claims, outdated, replicas):
             if not deleting(doomed):
                 await self._frame.owned.confirm(ensemble)
                 await self._frame.kube.delete(doomed_kind, doomed)
@@ -99,7 +99,7 @@ def may_roll(pods: list[str], serving: set[str], outdated: set[str]) -> bool:
     return not any(pod in serving and pod in outdated for pod in pods[first_down:])
 
 
-def _to_delete(
+def to_delete(
     site: Site, seen: Observation, claims: dict[str, Obj], outdated: set[str], replicas: int
 ) -> list[tuple[kinds.Kind, Obj]]:
     doomed = []

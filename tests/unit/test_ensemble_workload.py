@@ -1,0 +1,96 @@
+"""Which of an ensemble's pods and claims the operator may take down."""
+
+from pathlib import Path
+
+import pytest
+
+from tenure.api.ensemble import EnsembleSpec
+from tenure.controller.ensembles import objects
+from tenure.controller.ensembles.backend import Observation, Site
+from tenure.controller.ensembles.raft import RaftBackend
+from tenure.controller.ensembles.workload import may_roll, to_delete
+from tenure.controller.frame import Options
+
+PODS = [f"e-ensemble-{ordinal}" for ordinal in range(3)]
+
+
+def pods(*ordinals):
+    return {PODS[ordinal] for ordinal in ordinals}
+
+
+def make_site(**fields):
+    base = {"namespace": "n", "name": "e", "uid": "u", "spec": EnsembleSpec(), "image": "i", "annotations": {}}
+    rest = {"bootstrap": None, "pods": {}, "credentials": Path(), "seed": b"", "external_secret": {}}
+    return Site(**base | rest | fields)
+
+
+def doomed(serving=(0, 1, 2), ready=(0, 1, 2), outdated=(), deleted_claims=(), running=(0, 1, 2), replicas=3):
+    def pod(ordinal):
+        status = {"phase": "Running", "conditions": [{"type": "Ready", "status": str(ordinal in ready)}]}
+        return {"metadata": {"name": PODS[ordinal]}, "spec": {"nodeName": "n"}, "status": status}
+
+    def claim(ordinal):
+        deletion = "now" if ordinal in deleted_claims else None
+        return {"metadata": {"name": f"claim-{ordinal}", "deletionTimestamp": deletion}, "spec": {"volumeName": "v"}}
+
+    site = make_site(pods={PODS[ordinal]: pod(ordinal) for ordinal in running})
+    nodes = dict.fromkeys(pods(*serving), "Follower")
+    seen = Observation(ready=bool(serving), settled=len(serving) == replicas, reason="", message="", nodes=nodes)
+    claims = {name: claim(ordinal) for ordinal, name in enumerate(PODS)}
+    return [obj["metadata"]["name"] for _, obj in to_delete(site, seen, claims, pods(*outdated), replicas)]
+
+
+@pytest.mark.parametrize(
+    ("serving", "outdated", "allowed"),
+    [
+        ((0, 1, 2), (0, 1, 2), True),
+        ((0, 1), (0, 1), True),
+        ((0, 2), (0,), True),
+        ((1, 2), (0, 1, 2), False),
+        ((0, 2), (0, 2), False),
+    ],
+)
+def test_a_rollout_pauses_when_it_would_take_down_a_second_node(serving, outdated, allowed):
+    assert may_roll(PODS, pods(*serving), pods(*outdated)) == allowed
+
+
+def test_an_operator_that_cannot_reach_the_nodes_deletes_none():
+    assert doomed(serving=(), outdated=(0, 1, 2), deleted_claims=(0,)) == []
+
+
+def test_pods_that_only_the_kubelet_calls_unready_stay():
+    assert doomed(ready=(), outdated=(0, 1, 2)) == []
+
+
+def test_a_broken_pod_gets_the_corrected_spec_at_once():
+    assert doomed(serving=(1, 2), ready=(1, 2), outdated=(0, 1, 2)) == [PODS[0]]
+
+
+def test_deleted_claims_go_one_at_a_time_and_only_while_all_others_serve():
+    assert doomed(deleted_claims=(0, 1, 2)) == [PODS[0]]
+    assert doomed(deleted_claims=(1, 2), serving=(1, 2)) == []
+    assert doomed(deleted_claims=(0,), serving=(0,), running=(0,), replicas=1) == ["claim-1", "claim-2"]
+
+
+def test_a_broken_node_whose_claim_was_deleted_is_replaced():
+    assert doomed(deleted_claims=(1,), serving=(0, 2), ready=(0, 2)) == [PODS[1]]
+
+
+def test_a_removed_nodes_claim_goes_only_when_its_pod_has_gone_and_the_rest_are_settled():
+    assert doomed(replicas=1, serving=(0,), running=(0, 1)) == ["claim-2"]
+    assert doomed(replicas=1, serving=(), running=(0,)) == []
+
+
+def test_scheduling_fields_resources_and_pull_secrets_reach_the_pods():
+    given = {
+        "nodeSelector": {"disk": "fast"},
+        "tolerations": [{"operator": "Exists"}],
+        "affinity": {"nodeAffinity": {}},
+        "topologySpreadConstraints": [],
+        "priorityClassName": "high",
+    }
+    resources = {"limits": {"memory": "1Gi"}}
+    site = make_site(spec=EnsembleSpec.model_validate(given | {"resources": resources}))
+    pod = objects.pod_template(site, RaftBackend(), Options(image="i", image_pull_secrets=("registry",)))["spec"]
+    assert given.items() <= pod.items()
+    assert pod["containers"][0]["resources"] == resources and pod["imagePullSecrets"] == [{"name": "registry"}]
