@@ -74,7 +74,7 @@ def _type(node: Schema) -> str:
         return f"list, up to {node['maxItems']}"
     if "minimum" in node and "maximum" in node:
         return f"{node['minimum']} to {node['maximum']}"
-    return {"array": "list", None: "number or string"}.get(node.get("type"), node.get("type", ""))
+    return str(node.get("type", "number or string")).replace("array", "list")
 
 
 def _meaning(node: Schema) -> str:
