@@ -1,0 +1,112 @@
+"""`tenure run`, with real process trees."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.apps import TENURE, Group, Program, is_alive, on_both
+from tests.support.waiting import wait_for
+
+# All ignore SIGTERM. One has left the session, and one has also lost its parent.
+STUBBORN = """
+trap '' TERM
+sleep 120 & echo "pid $!"
+setsid sleep 120 & echo "pid $!"
+(setsid sleep 120 & echo "pid $!")
+echo "pid $$"
+echo "started $TENURE_TOKEN $PPID"
+wait
+"""
+POLITE = """
+trap 'echo "stopping $TENURE_TOKEN"; exit 7' TERM
+trap 'echo reloaded' HUP
+echo "started $TENURE_TOKEN"
+while :; do sleep 0.05; done 2>/dev/null
+"""
+
+
+def run(url, script, *flags, **options):
+    return Program([*TENURE, "run", *flags, "--", "sh", "-c", script], url, **options)
+
+
+def survivors(program):
+    pids = [int(line.split()[1]) for line in program.said("pid")[:4]]
+    assert len(pids) == 4
+    return list(filter(is_alive, pids))
+
+
+@on_both
+@pytest.mark.parametrize("fault", ["frozen agent", "transfer"])
+def test_a_tree_that_ignores_sigterm_is_dead_before_the_next_tenure(backend, fault):
+    with Group(backend, lease=1.5, processes=fault == "frozen agent") as group:
+        leader = group.leader()
+        with run(group.urls[leader], STUBBORN) as program:
+            token = int(program.expect("started")[1])
+            assert survivors(program)
+            if fault == "transfer":
+                group.http(leader, "POST", "/v1/resign/main")
+            else:
+                os.kill(group.pids[leader], signal.SIGSTOP)
+            wait_for(lambda: group.record().token > token, "the next tenure", interval=0.002)
+            assert survivors(program) == []
+            assert program.process.poll() is None
+
+
+@pytest.mark.parametrize("victim", ["tenure run", "its process group", "the keeper"])
+def test_the_tree_dies_with_whatever_watches_over_it(victim):
+    with Group(members=1) as group, run(group.urls["member-1"], STUBBORN, start_new_session=True) as program:
+        pid, keeper = program.process.pid, int(program.expect("started")[2])
+        assert len(survivors(program)) == 4
+        os.kill({"tenure run": pid, "its process group": -pid, "the keeper": keeper}[victim], signal.SIGKILL)
+        wait_for(lambda: not survivors(program) and not is_alive(keeper), "the tree to die")
+        assert program.process.wait(20) in (-9, 137)
+
+
+@on_both
+def test_the_command_follows_the_lead_from_member_to_member(backend):
+    with Group(backend) as group:
+        group.open("workers/a")
+        with run(group.urls["member-1"], POLITE, "--election", "workers/a") as one:
+            token = int(one.expect("started")[1])
+            with run(group.urls["member-2"], POLITE, "--election", "workers/a") as two:
+                one.process.send_signal(signal.SIGHUP)
+                one.expect("reloaded")
+                assert two.lines == []
+                one.process.terminate()
+                assert one.process.wait(20) == 7
+                assert two.expect("started")[1] == str(token + 1)
+                group.depose("workers/a")
+                two.expect(f"started {token + 2}")
+                assert two.lines == [f"started {token + 1}", f"stopping {token + 1}", f"started {token + 2}"]
+
+
+def test_a_command_that_fails_gives_its_status_and_the_lead_away_and_leaves_nothing():
+    with Group() as group:
+        leader = group.leader()
+        with run(group.urls[leader], STUBBORN.replace("wait", "exit 3"), "--grace", "100ms") as program:
+            assert program.process.wait(30) == 3
+            program.expect("started")
+            assert survivors(program) == []
+        assert group.leader(timeout=20) == group.other(leader)
+
+
+def test_arguments_reach_the_command_as_they_are():
+    arguments = ["--help", "$(id); a b", "", "é", "--"]
+    with Group(members=1) as group:
+        command = [*TENURE, "run", sys.executable, "-c", "import sys; print(sys.argv[1:])", *arguments]
+        with Program(command, group.urls["member-1"]) as program:
+            assert (program.process.wait(30), " ".join(program.expect("["))) == (0, str(arguments))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [(["no-such-program"], "'no-such-program' is not a program"), (["--election", "a//b", "true"], "empty segment")],
+)
+def test_a_mistake_is_reported_at_once_and_in_one_line(arguments, cause):
+    with Group(members=1) as group:
+        command = [*TENURE, "run", "--agent-url", group.urls["member-1"], *arguments]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=30)
+    assert (result.returncode, result.stderr.count("\n"), cause in result.stderr) == (1, 1, True)
