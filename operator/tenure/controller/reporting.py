@@ -75,5 +75,6 @@ async def post_event(kube: Kube, obj: Obj, reason: str, message: str, *, once: s
     except ApiError as error:
         if error.status == HTTPStatus.CONFLICT:
             return
-        log.warning("%s/%s: cannot post an Event: %s", namespace, name, error)
+        if "being terminated" not in str(error):  # the namespace
+            log.warning("%s/%s: cannot post an Event: %s", namespace, name, error)
     log.log(logging.WARNING if warning else logging.INFO, "%s/%s: %s", namespace, name, message)
