@@ -66,6 +66,7 @@ class ZooKeeperServer:
 
     def freeze(self):
         self.process.send_signal(signal.SIGSTOP)
+        os.waitpid(self.process.pid, os.WUNTRACED)  # until all its threads have stopped
 
     def thaw(self):
         self.process.send_signal(signal.SIGCONT)

@@ -34,9 +34,7 @@ def parse_connect(connect: str) -> tuple[tuple[Host, ...], str]:
         raise ValueError(f"the connect string {connect!r} names no server")
     segments = [segment for segment in chroot.strip().split("/") if segment]
     if segments[:1] == ["zookeeper"] or any(s in (".", "..") or not s.isprintable() or "," in s for s in segments):
-        raise ValueError(
-            f"the chroot {'/' + chroot!r} is not a path that Tenure can use; it goes after the last server"
-        )
+        raise ValueError(f"the chroot {'/' + chroot!r} cannot be used: it must be a path, after the last server")
     return hosts, "".join(f"/{segment}" for segment in segments) or DEFAULT_BASE
 
 

@@ -93,7 +93,7 @@ async def _observe_managed(site: Site, store: ZooKeeperStore) -> Observation:
 
     ready, record = False, None
     if leader and not site.bootstrap:
-        record, reason, message = Bootstrap(cluster=site.uid, formed=True), "Starting", "the first quorum has formed"
+        record, reason, message = Bootstrap(cluster=site.uid), "Starting", "the first quorum has formed"
     elif leader:
         try:
             await secure(store)
