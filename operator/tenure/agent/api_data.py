@@ -60,6 +60,8 @@ class Data:
 
     async def _read(self, key: str) -> Entry | None:
         """Never stale: a new leader must find the last cursor that the old one wrote."""
+        if getattr(self._store, "linearizable_reads", False):
+            return await self._store.get(key)
         give_up_at = clock.now() + TIMEOUT
         while clock.now() < give_up_at:
             entry = await self._store.get(key)
