@@ -1,34 +1,33 @@
 """A mistake is refused by `kubectl apply`, or else shows as a condition and heals."""
 
+import re
+
 import pytest
 
 from tests.e2e.support.world import HTTP
 
 pytestmark = pytest.mark.backends("Raft")
 
-REFUSED = [
-    ({"leaseDuration": "10ms"}, "spec.leaseDuration"),
-    ({"leaseDuration": "soon"}, "spec.leaseDuration"),
-    ({"ensemble": {"replicas": 2}}, "spec.ensemble.replicas"),
-    ({"ports": [HTTP, {**HTTP, "port": 81}]}, "spec.ports[1]"),
-    ({"ports": [{**HTTP, "name": "elevenchars"}]}, "spec.ports[0].name"),
-    ({"ensemble": {}, "ensembleRef": {"name": "shared"}}, "spec.ensembleRef"),
-]
-
-
-def apply(world, spec):
-    body = {"apiVersion": "tenure.dev/v1alpha1", "kind": "LeadershipGroup", "metadata": {"name": "app"}, "spec": spec}
-    return world.apply(body, check=False)
+REFUSED = {
+    "short-lease": ({"leaseDuration": "10ms"}, "spec.leaseDuration"),
+    "no-duration": ({"leaseDuration": "soon"}, "spec.leaseDuration"),
+    "two-replicas": ({"ensemble": {"replicas": 2}}, "spec.ensemble.replicas"),
+    "same-port-name": ({"ports": [HTTP, {**HTTP, "port": 81}]}, "spec.ports[1]"),
+    "long-port-name": ({"ports": [{**HTTP, "name": "elevenchars"}]}, "spec.ports[0].name"),
+    "two-ensembles": ({"ensemble": {}, "ensembleRef": {"name": "shared"}}, "spec.ensembleRef"),
+    "moved": ({"ensembleRef": {"name": "another"}}, "spec.ensembleRef"),
+}
 
 
 def test_a_bad_spec_is_refused_with_the_name_of_the_field(world):
-    for spec, field in REFUSED:
-        refusal = apply(world, spec)
-        assert refusal.returncode == 1 and field in refusal.stderr, (spec, refusal.stderr)
-
-    assert apply(world, {"ensembleRef": {"name": "one"}}).returncode == 0
-    refusal = apply(world, {"ensembleRef": {"name": "another"}})
-    assert refusal.returncode == 1 and "spec.ensembleRef" in refusal.stderr, refusal.stderr
+    world.group("moved", ensembleRef={"name": "one"})
+    kind = {"apiVersion": "tenure.dev/v1alpha1", "kind": "LeadershipGroup"}
+    groups = [{**kind, "metadata": {"name": name}, "spec": spec} for name, (spec, _) in REFUSED.items()]
+    refusals = world.apply(*groups, check=False).stderr
+    reasons = dict(re.findall(r'"([\w-]+)" is invalid: (.*)', refusals))
+    for name, (_, field) in REFUSED.items():
+        assert field in reasons.get(name, ""), refusals
+    assert [group["spec"]["ensembleRef"] for group in world.kube.list("LeadershipGroup")] == [{"name": "one"}]
 
 
 def test_a_missing_ensemble_and_a_claim_that_cannot_bind_are_named_and_heal(world):

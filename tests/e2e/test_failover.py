@@ -1,5 +1,6 @@
 """Nodes, the ensemble, the operator and the API server fail under a leader that is serving."""
 
+import json
 import time
 
 import pytest
@@ -15,6 +16,14 @@ def others(cluster, node):
     return [other for other in cluster.nodes if other != node]
 
 
+def agent_says(world, pod):
+    return json.loads(world.tell(pod, f"/local/{names.API_PORT}/v1/elections/main"))
+
+
+def all_nodes_serve(world):
+    return world.kube.get("Ensemble", "app")["status"].get("serving") == "3/3"
+
+
 def assert_undisturbed(world, load, leader, since):
     """The same tenure goes on for another two leases, and no request has failed."""
     enough = time.time() + 2 * LEASE
@@ -25,7 +34,10 @@ def assert_undisturbed(world, load, leader, since):
 
 @pytest.mark.disruptive
 def test_a_leader_that_is_cut_off_answers_nobody_and_one_whose_node_stops_is_replaced(world, cluster):
-    a = world.start()
+    world.group()
+    world.workload(env={"IGNORE_SIGTERM": "yes"})
+    world.wait_for_members(3)
+    a = world.leader()
     world.service("mine")
     load = world.load("app-leader", "mine", rate=60, timeout=1).settled(a.pod)
     kept = world.load(keep_alive=True, nodes=[a.node], timeout=1).settled(a.pod)
@@ -42,6 +54,7 @@ def test_a_leader_that_is_cut_off_answers_nobody_and_one_whose_node_stops_is_rep
     last_by_a = max(entry["time"] for entry in served if entry["pod"] == a.pod)
     assert last_by_a < cut + 0.8 * LEASE
     assert last_by_a < min(entry["time"] for entry in served if entry["pod"] == b.pod)
+    assert not agent_says(world, a.pod)["isLeader"]
 
     cluster.heal(a.node)
     cluster.reconnect()
@@ -59,8 +72,24 @@ def test_a_leader_that_is_cut_off_answers_nobody_and_one_whose_node_stops_is_rep
     load.settled(c.pod, nodes=others(cluster, b.node))
 
 
-def all_nodes_serve(world):
-    return world.kube.get("Ensemble", "app")["status"].get("serving") == "3/3"
+@pytest.mark.disruptive
+@pytest.mark.backends("Raft")
+def test_reachable_agents_name_the_new_leader_and_one_that_is_cut_off_names_nobody(world, cluster):
+    a = world.start()
+    world.kube.delete("Pod", a.pod)
+    b = world.leader(after=a)
+    world.wait_for_members(3)
+    nodes = {name: pod["spec"]["nodeName"] for name, pod in world.members().items()}
+    wait_for(lambda: {agent_says(world, pod)["leader"] for pod in nodes} == {b.pod}, "every agent to name b")
+
+    # The store's own leader is spared, so that b's tenure is not at stake.
+    store = world.pods.now[world.kube.get("Ensemble", "app")["status"]["leader"]]["spec"]["nodeName"]
+    c = min((pod for pod in nodes if nodes[pod] != b.node), key=lambda pod: nodes[pod] == store)
+    cluster.cut(nodes[c])
+    stale = time.time() + LEASE
+    wait_for(lambda: time.time() > stale, "a lease to pass")
+    assert agent_says(world, c) == {"isLeader": False, "leader": None, "token": None, "validForMs": 0}
+    assert {agent_says(world, pod)["leader"] for pod in nodes if nodes[pod] != nodes[c]} == {b.pod}
 
 
 def test_the_leader_outlasts_one_ensemble_node_but_not_the_majority(world):

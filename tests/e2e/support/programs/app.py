@@ -5,6 +5,7 @@ It listens on 8080 and 8081, takes a PROXY header if one comes, and runs on the 
   /slow/SECONDS       answers late
   /exit               ends the process at once
   /hang, /resume      stop and restart answering, while the kernel goes on accepting
+  /local/PORT/PATH    answers with what a port on the pod's loopback says
 With IGNORE_SIGTERM set, it outlives SIGTERM.
 """
 
@@ -15,6 +16,7 @@ import socket
 import struct
 import threading
 import time
+from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 SO_TIMESTAMPNS = 35
@@ -55,10 +57,16 @@ class Handler(BaseHTTPRequestHandler):
             time.sleep(float(self.path.removeprefix("/slow/")))
         if self.path == "/hang":
             awake.clear()
+        body = POD.encode()
+        if self.path.startswith("/local/"):
+            port, _, path = self.path.removeprefix("/local/").partition("/")
+            local = HTTPConnection("127.0.0.1", int(port), timeout=5)
+            local.request("GET", f"/{path}")
+            body = local.getresponse().read()
         self.send_response_only(200)
-        self.send_header("Content-Length", len(POD))
+        self.send_header("Content-Length", len(body))
         self.end_headers()
-        self.wfile.write(POD.encode())
+        self.wfile.write(body)
 
     do_POST = do_GET
 
