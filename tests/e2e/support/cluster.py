@@ -72,7 +72,11 @@ class Cluster:
 
     def reconnect(self):
         """After an outage, spares the wait for the kubelets, kube-proxy and DNS to try again."""
-        self._do("reconnect")
+        for host in self._harmed_hosts():
+            self._do("reconnect", host)
+
+    def _harmed_hosts(self):
+        return set(self._harmed.read_text().split()) if self._harmed.exists() else set()
 
     def enter(self, host, *command):
         return self._do("enter", host, *command)
@@ -111,10 +115,11 @@ class Cluster:
         if replicas:
             self.wait_for_operator()
 
-    def restart_operator(self):
+    def restart_operator(self, nodes=None):
         assert self.may_disrupt, "mark this test 'disruptive'"
         for pod in self.operator_pods():
-            self.system.delete("Pod", pod["metadata"]["name"], grace=1)
+            if nodes is None or pod["spec"].get("nodeName") in nodes:
+                self.system.delete("Pod", pod["metadata"]["name"], grace=1)
         self.wait_for_operator()
 
     def wait_for_operator(self):
@@ -134,12 +139,11 @@ class Cluster:
 
     def repair(self):
         """Brings every host back."""
-        harmed = set(self._harmed.read_text().split()) if self._harmed.exists() else set()
+        harmed = self._harmed_hosts()
         for host in sorted(harmed):
             self.heal(host)
             self.start(host)
-        if harmed:
-            self.reconnect()
+        self.reconnect()
         self._harmed.unlink(missing_ok=True)
         for node in self.kube.list("Node"):
             if node["spec"].get("unschedulable"):
@@ -159,7 +163,7 @@ class Cluster:
             self.scale_operator(2)
         elif harmed:
             # An operator that was cut off or killed may be backing off, and its pod's status may be stale.
-            self.restart_operator()
+            self.restart_operator(None if "control" in harmed else harmed)
         self.wait_for_operator()
         self.may_disrupt = False
 
