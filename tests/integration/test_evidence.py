@@ -91,6 +91,16 @@ async def test_a_late_renewal_does_not_bring_an_ended_tenure_back(store):
         assert tracker.route == Route(7)
 
 
+async def test_renewals_of_an_older_token_do_not_keep_a_newer_one_routed(store):
+    async with tracking(store, Route(9, PodId("b", "uid-b"))) as tracker:
+
+        async def ended():
+            await write(store, token=7)
+            return tracker.route == Route(9)
+
+        await eventually(ended, "the end of the tenure that the rollback lost", interval=LEASE / 4)
+
+
 async def test_with_no_store_only_the_holders_own_agent_can_end_its_tenure(store, monkeypatch):
     answers = [{"uid": A.uid, "ended": False}, {"uid": "a pod that got the address", "ended": True}, [], {"uid": A.uid}]
     asked, last_word = [], asyncio.Event()

@@ -194,6 +194,15 @@ def test_a_transfer_that_cannot_work_is_refused_before_it_ends_a_tenure(election
         check(app, election, to)
 
 
+def test_a_lone_member_may_hand_over_to_a_curator_process_and_not_the_other_way_round():
+    app = led(group(elections=[{"name": "main", "curatorLatch": "/latch"}]), "a", 7)
+    assert check(reported(app, [pod("a", app)]), "main", "")["token"] == 7
+    app = reported(led(app, None, 7), [pod("a", app)], curator_leaders={"main": "jvm-1"})
+    assert "the Curator process jvm-1" in shown(app).splitlines()[0]
+    with pytest.raises(click.ClickException, match="the Curator process jvm-1 leads"):
+        check(app, "main", "a")
+
+
 def test_the_transfer_annotation_takes_a_pods_name_or_json():
     assert transfer.parse(" pod/app-1\n") == transfer.parse('{"to": "app-1"}') == transfer.Request(to="app-1")
     for text in ("{", '{"pod": "a"}', '{"token": "7"}', '{"election": "../x"}'):

@@ -105,6 +105,23 @@ async def test_a_namespace_that_took_its_role_with_it_does_not_keep_the_operator
     assert list(held(cache)) == ["a"]
 
 
+async def test_a_passing_refusal_forgets_nothing(kube, cache):
+    cache.offer(MEMBER_PODS, [kube.put(MEMBER_PODS, pod("a"))])
+    kube.forbidden = "ns"
+    await cache.audit(MEMBER_PODS, "ns")
+    assert list(held(cache)) == ["a"]
+
+
+async def test_a_slow_not_found_does_not_remove_an_object_that_was_made_meanwhile(kube, cache):
+    async def overtaken(*_):
+        cache.on_event(MEMBER_PODS, "ADDED", kube.put(MEMBER_PODS, pod("a")))
+        raise ApiError(HTTPStatus.NOT_FOUND, "not found")
+
+    kube.request = overtaken
+    assert await kube.get(MEMBER_PODS, "ns", "a") is None
+    assert list(held(cache)) == ["a"]
+
+
 async def test_a_conflict_refreshes_the_view_without_the_watch(kube, cache):
     cache.offer(MEMBER_PODS, [old := kube.put(MEMBER_PODS, pod("a"))])
     new = kube.put(MEMBER_PODS, pod("a"))

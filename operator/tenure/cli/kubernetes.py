@@ -1,6 +1,7 @@
 """What the commands that talk to a cluster share: their options, the connection and one-line errors."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 from typing import TYPE_CHECKING
@@ -26,6 +27,7 @@ def run(context: str | None, work: Callable[["Kube"], Awaitable[None]]) -> None:
         finally:
             await kube.close()
 
+    logging.disable(logging.WARNING)  # the kubeconfig loader logs what it then raises
     try:
         asyncio.run(connected())
     except ApiError as error:

@@ -56,8 +56,11 @@ async def _transfer(kube: "Kube", namespace: str, name: str, election: str, to: 
         await asyncio.sleep(POLL_PERIOD)
         group = await kubernetes.read_group(kube, namespace, name)
     after = await _successor(kube, group, before, request)
-    outcome = f"{after['leader']} leads {election}, with token {after['token']}"
-    if after["leader"] == before["leader"] or to not in ("", after["leader"]):
+    leader = after.get("leader")
+    outcome = f"{leader} leads {election}, with token {after['token']}"
+    if leader is None:
+        outcome = f"the Curator process {after['curatorLeader']} leads {election}"
+    if leader == before["leader"] or to not in ("", leader):
         raise click.ClickException(f"{to or 'another member'} did not take over: {outcome}")
     return outcome
 
@@ -68,6 +71,8 @@ def check(group: Obj, election: str, to: str) -> Obj:
     if not (entry := _election(group, election)):
         known = ", ".join(each["name"] for each in status.get("elections", ())) or "none yet"
         raise click.ClickException(f"{name} has no election {election!r}; it has {known}")
+    if not entry.get("leader") and "curatorLeader" in entry:
+        raise click.ClickException(f"the Curator process {entry['curatorLeader']} leads {election}: stop it instead")
     if not entry.get("leader"):
         raise click.ClickException(f"nobody leads {election}; `tenure status {name}` says why")
     members = {each["name"]: each for each in status.get("members", ()) if each["name"] != entry["leader"]}
@@ -76,7 +81,8 @@ def check(group: Obj, election: str, to: str) -> Obj:
         raise click.ClickException(f"{to} cannot lead: {members[to].get('reason')}")
     if to and to not in (entry["leader"], *members) and whole:
         raise click.ClickException(f"{to!r} is not a member of {name}; the others are {', '.join(members) or 'none'}")
-    if not to and whole and not any(each["eligible"] for each in members.values()):
+    latched = any(e["name"] == election and "curatorLatch" in e for e in group["spec"].get("elections", ()))
+    if not to and whole and not latched and not any(each["eligible"] for each in members.values()):
         raise click.ClickException(f"no other member can lead; `tenure status {name}` says why")
     return entry
 
@@ -90,7 +96,8 @@ async def _successor(kube: "Kube", group: Obj, before: Obj, request: str) -> Obj
     while clock.now() < asked_at + limit:
         await asyncio.sleep(POLL_PERIOD)
         group = await kubernetes.read_group(kube, *key_of(group))
-        if (entry := _election(group, before["name"])).get("leader") and entry["token"] > before["token"]:
+        entry = _election(group, before["name"])
+        if entry["token"] > before["token"] if "leader" in entry else "curatorLeader" in entry:
             return entry
         if annotations(group).get(names.TRANSFER_ANNOTATION) == request and clock.now() > asked_at + PICK_UP_LIMIT:
             # Withdrawn, so that it does not fire by surprise when the operator comes back.

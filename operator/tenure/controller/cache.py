@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from http import HTTPStatus
 
+from tenure import clock
 from tenure.controller import metrics
 from tenure.controller.kinds import Key, Kind, Obj, key_of, version_of
 from tenure.controller.kube import ApiError, Kube
@@ -35,8 +36,9 @@ class Cache:
         self._graves: dict[tuple[Kind, Key], int] = {}
         self._old_graves: dict[tuple[Kind, Key], int] = {}
         self._audit_due = asyncio.Event()
-        self._forbidden: set[str] = set()
+        self._forbidden_since: dict[tuple[Kind, str | None], float] = {}
         kube.observer = self._answered
+        kube.held = lambda kind, key: self.get(kind, *key) if kind in self._objects else None
 
     @property
     def kinds(self) -> list[Kind]:
@@ -103,13 +105,16 @@ class Cache:
         before = {key_of(obj): obj for obj in self.list(kind, namespace)}
         try:
             listed = await self._kube.list(kind, namespace, kind.watched, metadata_only=not first)
+            self._forbidden_since.pop((kind, namespace), None)
         except ApiError as error:
             # A deleted namespace takes the operator's Role with it, which must not stop work in the others.
             if not namespace or error.status != HTTPStatus.FORBIDDEN:
                 raise
-            if namespace not in self._forbidden:
+            if all(namespace != known for _, known in self._forbidden_since):
                 log.warning("skipping namespace %s: %s", namespace, error)
-            self._forbidden.add(namespace)
+            # An API server that is starting refuses too, so one refusal does not mean that the objects are gone.
+            if clock.now() < self._forbidden_since.setdefault((kind, namespace), clock.now()) + AUDIT_PERIOD:
+                return
             listed = []
         if first:
             self.offer(kind, listed)
@@ -121,7 +126,7 @@ class Cache:
             fresh = await self._kube.get(kind, *key) if key in versions else None
             if fresh and self.get(kind, *key) is held and kind.covers(fresh):
                 self._set(kind, key, fresh)  # the versions went back, as after a restore of etcd
-            elif not fresh:
+            elif key not in versions:
                 self._answered(kind, key, None)
             if self.get(kind, *key) is not held:
                 metrics.MISSED_EVENTS.inc()
@@ -132,9 +137,7 @@ class Cache:
         if obj is not None:
             self._offer(kind, key, int(version_of(obj)), obj if kind.covers(obj) else None)
         elif held := self.get(kind, *key):
-            # "Not found" has no version, and may be older than `held`. The next audit settles that.
             self._offer(kind, key, int(version_of(held)), None)
-            self._audit_due.set()
 
     def _offer(self, kind: Kind, key: Key, version: int, obj: Obj | None) -> None:
         held = self.get(kind, *key)

@@ -30,6 +30,11 @@ class ApiError(Exception):
         super().__init__(message)
         self.status = status
 
+    @property
+    def refused(self) -> bool:
+        """Whether a quota, a policy or the request itself is at fault, so that somebody has to act."""
+        return self.status in (HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY)
+
 
 class Stale(ApiError):
     """A write rested on an old view. The cache has been told better, so start again."""
@@ -45,6 +50,7 @@ class Kube:
         self.configuration = configuration
         # Told of each single object that is read or written, and with None of each that turns out to be missing.
         self.observer: Callable[[Kind, Key, Obj | None], None] = lambda kind, key, obj: None
+        self.held: Callable[[Kind, Key], Obj | None] = lambda kind, key: None  # what the observer has
         self.counter: Callable[[str, int], None] = lambda method, status: None
         self._client = ApiClient(configuration)
         self._client.user_agent = f"tenure/{VERSION}"
@@ -62,18 +68,22 @@ class Kube:
             )
             return cls(configuration, loader.current_context["context"].get("namespace") or "default")
         except Exception as error:  # the loader lets through whatever its parsers and plug-ins raise
-            raise ApiError(0, f"cannot load the kubeconfig: {' '.join(str(error).split())}") from error
+            cause = " ".join(str(error).split())
+            raise ApiError(0, f"cannot load the kubeconfig {config.KUBE_CONFIG_DEFAULT_LOCATION}: {cause}") from error
 
     async def close(self) -> None:
         await self._client.close()
 
     async def get(self, kind: Kind, namespace: str, name: str) -> Obj | None:
+        held = self.held(kind, (namespace, name))
         try:
             return self._saw(kind, await self.request("GET", kind.path(namespace, name)))
         except ApiError as error:
             if error.status != HTTPStatus.NOT_FOUND:
                 raise
-        self.observer(kind, (namespace, name), None)
+        # "Not found" has no version, so it says nothing of an object that was heard of meanwhile.
+        if self.held(kind, (namespace, name)) is held:
+            self.observer(kind, (namespace, name), None)
         return None
 
     async def list(

@@ -3,12 +3,16 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from http import HTTPStatus
+
+from pydantic import ValidationError
 
 from tenure import clock
 from tenure.controller import kinds
 from tenure.controller.frame import Frame
 from tenure.controller.groups import objects
+from tenure.controller.groups.children import ensemble_of
 from tenure.controller.groups.router import Goal, Pass
 from tenure.controller.groups.routing import Route
 from tenure.controller.kinds import GROUPS, Obj
@@ -38,7 +42,7 @@ class Deletion:
         """Returns the seconds until it can go on, or None once the finalizer is off."""
         if self._quiet_at is None:
             self._quiet_at = clock.now()
-            if self._store() or any(each.get("token") for each in objects.routed_entries(group).values()):
+            if self._may_have_elected(group):
                 await self._close(group)
         if (left := self._quiet_at - clock.now()) > 0:
             return left
@@ -54,6 +58,12 @@ class Deletion:
             except Stale:
                 await asyncio.sleep(0.01)
         return None
+
+    def _may_have_elected(self, group: Obj) -> bool:
+        with suppress(ValidationError):
+            if ensemble_of(self._frame, group):
+                return True
+        return any(each.get("token") for each in objects.routed_entries(group).values())
 
     def _current(self, group: Obj) -> Obj | None:
         current = self._frame.cache.get(GROUPS, *kinds.key_of(group))

@@ -62,7 +62,10 @@ class Tracker:
     def observe(self, record: Record | None, version: str | None) -> None:
         if version == self._version:
             return
-        self.record, self._version, self._heard_at = record, version, clock.now()
+        self.record, self._version = record, version
+        # After a rollback of the store, renewals of an older token say nothing for the one that is routed.
+        if record is None or record.token >= self._judged_token:
+            self._heard_at = clock.now()
         if record and record.holder and record.state is State.HELD:
             self._advance(Route(record.token, PodId(record.holder.name, record.holder.uid)), record.cause)
         self.wake()
@@ -88,10 +91,10 @@ class Tracker:
         route = max(routed.route, self.route, key=lambda each: each.mark)
         if route.token != self._judged_token:
             self._judged_token, self._heard_at = route.token, clock.now()
-        record, version, silence = self.record, self._version, clock.now() - self._heard_at
+        record, version, heard_at = self.record, self._version, self._heard_at
         released = record is not None and record.state is not State.HELD and record.token >= route.token
         lease_ms = record.lease_ms if record and record.token >= route.token else routed.largest_lease_ms
-        left = (0 if released else lease_ms / 1000) + (0 if self.curator_leader else GRACE) - silence
+        left = heard_at + (0 if released else lease_ms / 1000) + (0 if self.curator_leader else GRACE) - clock.now()
         if route.pod is None or left > 0:
             self._doubt(False)
             return left if route.pod else None
@@ -99,12 +102,12 @@ class Tracker:
             self._advance(Route(record.token), record.cause)
         elif await self._stands_still(version):
             self._advance(Route(route.token), EXPIRED)
-        elif version != self._version:
+        elif self._heard_at != heard_at:
             return 0.0
         elif route == routed.route and await agent_says_ended(routed.address, route.pod, self._election, route.token):
             self._advance(Route(route.token), UNRENEWED)
         else:
-            self._doubt(version == self._version)
+            self._doubt(self._heard_at == heard_at)
             return ASK_PERIOD
         return 0.0
 

@@ -23,6 +23,7 @@ from tenure.controller.groups.router import Goal, Pass, pods_of, targets_of
 from tenure.controller.groups.routing import Mark, Route
 from tenure.controller.groups.session import Session
 from tenure.controller.kinds import ENSEMBLES, GROUPS, MEMBER_PODS, Key, Obj
+from tenure.controller.kube import ApiError
 from tenure.controller.reporting import Condition, condition_of
 from tenure.election.admin import request_transfer
 from tenure.store.base import Refused, Store
@@ -40,6 +41,7 @@ class _State:
     born: float = field(default_factory=clock.now)
     deletion: Deletion | None = None
     refusal: str | None = None  # why the store will not take the roster
+    unrouted: dict[str, str] = field(default_factory=dict)  # why, by election
     counted: dict[str, int] = field(default_factory=dict)  # the last token in the metrics, by election
 
 
@@ -156,10 +158,19 @@ class Groups:
         if election not in objects.spec_of(group).election_names:
             await self._retire(group, election)
             return
-        await Pass(self._frame, group, election, goal).run()
+        attempt = Pass(self._frame, group, election, goal)
+        try:
+            await attempt.run(superseded=lambda: tracker.route != goal.route)
+        except ApiError as error:
+            if error.refused and election not in state.unrouted:
+                state.unrouted[election] = f"the API server refused a write that routes {election}: {error}"
+                self._groups.add(namespace, name)
+            raise
+        if state.unrouted.pop(election, None):
+            self._groups.add(namespace, name)
         if goal.route.pod and goal.route.token > state.counted.get(election, 0):
             if election in state.counted:
-                metrics.ROUTE_SECONDS.observe(clock.now() - since)
+                metrics.ROUTE_SECONDS.observe(attempt.finished_at - since)
                 metrics.LEADER_CHANGES.labels(namespace, name, election).inc()
             state.counted[election] = goal.route.token
         if goal.route.pod and (store := state.session.store) and not kinds.deleting(group):
@@ -262,6 +273,7 @@ class Groups:
         if not heard and was_ready and (left := state.born + STARTUP_SECONDS - clock.now()) > 0:
             return left
         members = [pod for pod in pods if objects.is_member(pod, group)]
+        unrouted = [why for election, why in state.unrouted.items() if election in session.trackers]
         facts = report.Facts(
             ready=self._ready(group, state),
             pods=pods,
@@ -271,7 +283,7 @@ class Groups:
             curator_leaders={name: t.curator_leader for name, t in session.trackers.items() if t.curator_leader},
             outdated={kinds.name_of(pod): why for pod in members if (why := self._outdated(pod, group))},
             bypasses=services.bypasses(group, targets_of(self._frame, group), members),
-            faults=[*faults, *self._latch_faults(group)],
+            faults=[*faults, *(("Refused", why) for why in unrouted), *self._latch_faults(group)],
         )
         return await state.publisher.publish(group, report.status(group, facts))
 

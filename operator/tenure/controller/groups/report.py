@@ -182,6 +182,10 @@ def _why_vacant(group: Obj, election: str, members: Sequence[MemberStatus], fact
         return facts.ready.reason, facts.ready.message
     if election in facts.curator_leaders:
         return "CuratorLeads", f"the Curator process {facts.curator_leaders[election]} is first in the latch"
+    stored = facts.findings.elections.get(election) if facts.findings else None
+    if stored and stored[1] and stored[0] < (routed := objects.route_in_status(group, election).token):
+        why = f"the store has token {stored[0]} after {routed} was routed, so it was restored from an old copy."
+        return "StoreRolledBack", f"{why} Delete the group, apply it again and restart its pods."
     if not members:
         label = f"{names.GROUP_LABEL}: {kinds.name_of(group)}"
         return "NoMembers", f"the group has no pods. Put the label {label} in a pod template, or scale it up."

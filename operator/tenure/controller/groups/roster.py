@@ -8,6 +8,7 @@ from tenure.api.group import GroupSpec
 from tenure.controller import kinds
 from tenure.controller.frame import Frame
 from tenure.controller.groups import objects
+from tenure.controller.groups.router import pods_of
 from tenure.controller.kinds import GROUPS, MEMBER_PODS, Obj
 from tenure.controller.kube import Stale
 from tenure.election.records import BadValue, Declared, Health, Job, Member, Roster, decode, encode
@@ -124,6 +125,8 @@ async def write(frame: Frame, store: Store, group: Obj, outdated: Outdated) -> N
         return
     pods = await frame.kube.list(MEMBER_PODS, namespace, f"{names.GROUP_LABEL}={name}")
     frame.cache.offer(MEMBER_PODS, pods)
+    for missing in set(map(kinds.name_of, pods_of(frame, live))) - set(map(kinds.name_of, pods)):
+        await frame.kube.get(MEMBER_PODS, namespace, missing)  # or a silent watch would leave it in status
     roster = wanted(live, pods, stored, outdated)
     if roster == stored:
         return

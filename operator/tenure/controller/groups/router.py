@@ -1,9 +1,10 @@
 """Carries out routing's steps against the API server."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from tenure import names
+from tenure import clock, names
 from tenure.controller import kinds
 from tenure.controller.frame import Frame
 from tenure.controller.groups import objects, routing, services
@@ -37,6 +38,7 @@ class Pass:
     """One attempt to bring one election's labels, slices and status up to a goal."""
 
     def __init__(self, frame: Frame, group: Obj, election: str, goal: Goal) -> None:
+        self.finished_at = 0.0
         self._frame = frame
         self._group = group
         self._uid = kinds.uid_of(group)
@@ -50,11 +52,14 @@ class Pass:
         self._fresh = False
         self._news: list[tuple[Route, str]] = []
 
-    async def run(self) -> None:
-        """Raises Stale after a conflict, and ApiError."""
+    async def run(self, superseded: Callable[[], bool] = lambda: False) -> None:
+        """Raises Stale after a conflict, and ApiError. Stops early for a newer goal, which has a pass of its own."""
         try:
             while (view := self._view()) and (step := routing.next_step(self._uid, self._goal.route, view)):
+                if superseded():
+                    break
                 await self._take(step)
+            self.finished_at = clock.now()
         finally:
             for route, message in self._news:
                 reason, lost = ("LeaderElected", False) if route.pod else ("LeaderLost", True)
