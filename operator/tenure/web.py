@@ -35,6 +35,26 @@ class Request:
     headers: dict[str, str] = field(default_factory=dict)  # names in lower case
     body: bytes = b""
     received_at: float = 0.0
+    client_left: "asyncio.Future[None] | None" = None  # done once the client has closed its side
+
+    @asynccontextmanager
+    async def long_poll(self, seconds: float) -> AsyncIterator[None]:
+        """Cuts the block short, with no error, after `seconds` or when the client leaves."""
+        is_open = True
+
+        def cut(_: object) -> None:
+            if is_open and not scope.expired():
+                scope.reschedule(0)
+
+        left = self.client_left or asyncio.Future()
+        left.add_done_callback(cut)
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(seconds) as scope:
+                    yield
+        finally:
+            is_open = False
+            left.remove_done_callback(cut)
 
 
 @dataclass(slots=True)
@@ -80,7 +100,7 @@ async def listen(
     """Serves during the block, and gives the port. A handler runs to its end even if its client leaves."""
     connections: set[asyncio.Task[None]] = set()
 
-    def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    def accept(reader: _Reader, writer: asyncio.StreamWriter) -> None:
         if len(connections) >= max_connections:
             writer.write(_render(HttpError(503, f"over {max_connections} connections are open").response, False))
             writer.close()
@@ -90,7 +110,11 @@ async def listen(
         task.add_done_callback(connections.discard)
         task.add_done_callback(lambda _: writer.close())
 
-    server = await asyncio.start_server(accept, host, port, limit=_CHUNK)
+    def protocol() -> asyncio.Protocol:
+        reader = _Reader()
+        return asyncio.StreamReaderProtocol(reader, lambda _, writer: accept(reader, writer))
+
+    server = await asyncio.get_running_loop().create_server(protocol, host, port)
     try:
         yield server.sockets[0].getsockname()[1]
     finally:
@@ -104,6 +128,22 @@ async def serve(handler: Handler, host: str | None, port: int, *, max_body: int 
     """Until cancelled. A host of None is every address, of both families."""
     async with listen(handler, host, port, max_body=max_body):
         await asyncio.Event().wait()
+
+
+class _Reader(asyncio.StreamReader):
+    """Tells of the stream's end while nobody is reading."""
+
+    def __init__(self) -> None:
+        super().__init__(limit=_CHUNK)
+        self.ended: asyncio.Future[None] = asyncio.Future()
+
+    def feed_eof(self) -> None:
+        super().feed_eof()
+        if not self.ended.done():
+            self.ended.set_result(None)
+
+    def set_exception(self, exc: Exception) -> None:
+        self.feed_eof()  # a reset is one more way to leave
 
 
 class _Requests:
@@ -184,14 +224,13 @@ class _Requests:
             raise HttpError(413, f"the body is over the limit of {self._max_body} bytes")
 
 
-async def _converse(
-    handler: Handler, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, max_body: int
-) -> None:
+async def _converse(handler: Handler, reader: _Reader, writer: asyncio.StreamWriter, max_body: int) -> None:
     requests = _Requests(max_body)
     try:
         keep_alive = True
         while keep_alive and await _receive(requests, reader, writer):
             request, keep_alive = requests.ready.popleft()
+            request.client_left = reader.ended
             writer.write(_render(await _answer(handler, request), keep_alive, request.method != "HEAD"))
             if writer.transport.get_write_buffer_size():
                 await asyncio.wait_for(writer.drain(), TRANSFER_TIMEOUT)

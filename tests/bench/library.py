@@ -21,8 +21,8 @@ OUT = Path(__file__).parents[2] / "out/bench/library.json"
 STARTS = 7
 
 
-def microseconds(call, times):
-    return statistics.median(timeit.repeat(call, number=times, repeat=9)) / times * 1e6
+def microseconds(call, times, timer=time.thread_time):
+    return statistics.median(timeit.repeat(call, timer=timer, number=times, repeat=9)) / times * 1e6
 
 
 def until_it_says(words, *arguments):
@@ -46,7 +46,9 @@ def main():
             figures = {
                 "is_leader_us": microseconds(client.is_leader, 200_000),
                 "bare_clock_comparison_us": microseconds(lambda: clock.now() < deadline, 200_000),
-                "http_question_us": microseconds(lambda: connection.request("GET", "/v1/elections/main", None, 5), 300),
+                "http_question_us": microseconds(
+                    lambda: connection.request("GET", "/v1/elections/main", None, 5), 300, time.perf_counter
+                ),
             }
             if not leadership.held:
                 sys.exit("the member did not lead throughout, so the figures are void")

@@ -12,6 +12,8 @@ from importlib.resources import files
 import pytest
 
 import tenure
+from tenure.agent import api
+from tenure.client import follower
 from tests.support.apps import Calls, Group, Program, on_both
 from tests.support.raft import free_port
 from tests.support.waiting import eventually, wait_for
@@ -173,6 +175,19 @@ def test_a_watch_gives_each_state_that_it_finds():
             waiting = pool.submit(next, values)
             change()
             assert waiting.result(20) == value
+
+
+def test_clients_that_are_dropped_leave_no_thread_and_use_up_no_connections(monkeypatch):
+    monkeypatch.setattr(api, "MAX_CONNECTIONS", 10)
+    monkeypatch.setattr(follower, "FOLLOWER_WAIT", 60)
+    with Group(members=1) as group:
+        before = set(threading.enumerate())
+        for _ in range(30):
+            client = tenure.Client(group.urls["member-1"])
+            assert not client.is_leader("nobodys")
+            assert client.members() == ["member-1"]
+        del client
+        wait_for(lambda: not [t for t in set(threading.enumerate()) - before if "tenure" in t.name], "threads to end")
 
 
 def test_bad_input_is_refused_before_anything_is_sent():

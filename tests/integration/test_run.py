@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 
@@ -91,6 +92,15 @@ def test_a_command_that_fails_gives_its_status_and_the_lead_away_and_leaves_noth
             program.expect("started")
             assert survivors(program) == []
         assert group.leader(timeout=20) == group.other(leader)
+
+
+def test_a_command_is_not_started_if_its_tenure_ended_while_it_was_being_launched():
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        ours.send(bytes([signal.SIGTERM]))
+        command = [sys.executable, "-m", "tenure.runner.keeper", str(theirs.fileno()), "/no/such/program"]
+        result = subprocess.run(command, pass_fds=[theirs.fileno()], capture_output=True, timeout=30)
+        assert (result.stderr, ours.recv(1)) == (b"", b"\0")  # an attempt would have failed aloud
 
 
 def test_arguments_reach_the_command_as_they_are():

@@ -4,7 +4,6 @@ import asyncio
 import math
 from collections import deque
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 
 from tenure import clock, web
 from tenure.agent import api_params as params
@@ -79,10 +78,12 @@ class Api:
         if self._registry.is_registered(name, client):
             wait = min(wait, self._registry.patience / 3)  # only a new request shows that the client still runs
         if is_new and request.method == "GET":
-            await _await_change(election, None, FIRST_VIEW)
-        await _await_change(election, known, request.received_at + wait - clock.now())
+            await _await_change(request, election, None, FIRST_VIEW)
+        await _await_change(request, election, known, request.received_at + wait - clock.now())
         if hold and hold in self._handed_back:  # else a long poll that was left behind would delay the release
             raise HttpError(409, f"the hold {hold!r} was handed back; use a new one")
+        if hold and request.client_left and request.client_left.done():
+            raise HttpError(400, "a hold is not granted on a connection that the client has closed")
         leader, valid_for = self._answer(election, request.received_at, hold)
         return json_response(
             {
@@ -145,7 +146,7 @@ def _leader(election: Election) -> Record | None:
     return None if election.stopping else election.leader()
 
 
-async def _await_change(election: Election, known_token: int | None, seconds: float) -> None:
+async def _await_change(request: Request, election: Election, known_token: int | None, seconds: float) -> None:
     def differs() -> bool:
         leader = _leader(election)
         return (leader.token if leader else None) != known_token
@@ -155,8 +156,7 @@ async def _await_change(election: Election, known_token: int | None, seconds: fl
     changed = asyncio.Event()
     unsubscribe = election.subscribe(lambda: changed.set() if differs() else None)
     try:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await changed.wait()
+        async with request.long_poll(seconds):
+            await changed.wait()
     finally:
         unsubscribe()

@@ -3,7 +3,7 @@
 import asyncio
 import random
 from collections.abc import Mapping, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 
 from tenure import clock
 from tenure.agent import api_params as params
@@ -40,12 +40,11 @@ class Data:
         give_up_at = request.received_at + params.wait(request)
         entry = await self._read(key)
         if _version(entry) == known and give_up_at > clock.now():
-            with suppress(TimeoutError):
-                async with asyncio.timeout(give_up_at - clock.now()), aclosing(self._store.watch(key)) as states:
-                    async for state in states:
-                        # A watch may start from an older state than the read gave.
-                        if _version(state) != known and _version(entry := await self._read(key)) != known:
-                            break
+            async with request.long_poll(give_up_at - clock.now()), aclosing(self._store.watch(key)) as states:
+                async for state in states:
+                    # A watch may start from an older state than the read gave.
+                    if _version(state) != known and _version(entry := await self._read(key)) != known:
+                        break
         if entry is None:
             raise HttpError(404, f"there is no value named {name!r}")
         return Response(200, entry.value, "application/octet-stream", {VERSION_HEADER: entry.version})

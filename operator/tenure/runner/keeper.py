@@ -23,6 +23,13 @@ SWEEP_PAUSE = 0.005
 def main() -> None:
     parent, command = socket.socket(fileno=int(sys.argv[1])), sys.argv[2:]
     processes.adopt_orphans()
+    with suppress(BlockingIOError):
+        orders = parent.recv(64, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+        if not orders or signal.SIGTERM in orders or signal.SIGINT in orders:
+            parent.recv(64)
+            with suppress(OSError):
+                parent.send(bytes([0]))
+            return  # the tenure ended while this process was starting
     try:
         child = subprocess.Popen(
             command, start_new_session=True, preexec_fn=lambda: processes.signal_at_parents_death(signal.SIGKILL)
