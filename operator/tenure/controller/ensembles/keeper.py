@@ -7,6 +7,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from http import HTTPStatus
+from math import inf
 from pathlib import Path
 
 from prometheus_client import Gauge
@@ -33,6 +34,7 @@ BUSY_POLL, STUCK_POLL, IDLE_POLL = 0.4, 2.0, 5.0
 BUSY_SECONDS = 60.0
 # Two replicas that see the nodes differently must not take turns to rewrite the status.
 REPEAT_STATUS_SECONDS = 15.0
+EXTERNAL_CERTIFICATE_SECONDS = 600.0
 
 _LABELS = ["namespace", "ensemble"]
 _READY = Gauge("tenure_ensemble_ready", "Whether the ensemble serves.", _LABELS, registry=metrics.REGISTRY)
@@ -69,7 +71,7 @@ class Keeper:
         self._diagnosis = Diagnosis(frame.kube)
         self._files: Files = {}
         self._connected_with: object = None
-        self._external: tuple[str, Files] | None = None
+        self._external: tuple[str, Files, float] | None = None  # name, content, when to read it again
         self._reported: tuple[object, float] = None, 0.0
         self._news_at = clock.now()
 
@@ -147,15 +149,20 @@ class Keeper:
         return replace(site, store=self.store)
 
     async def _external_secret(self, spec: EnsembleSpec) -> Files:
-        """It carries no label of ours and so is not watched. It is read again whenever the ensemble does not serve."""
+        """It is not ours, so not watched. It is read again while the ensemble does not serve, or if it can expire."""
         if not spec.external or not spec.external.secret_ref:
             return {}
         name = spec.external.secret_ref.name
-        if not self._external or self._external[0] != name:
+        if not self._external or self._external[0] != name or clock.now() > self._external[2]:
             secret = await self._frame.kube.get(kinds.SECRETS, self._key[0], name)
             if secret is None:
                 raise Trouble("SecretMissing", f"Secret {name}, which external.secretRef names, does not exist")
-            self._external = name, secret_files(secret)
+            files = secret_files(secret)
+            self._external = (
+                name,
+                files,
+                clock.now() + (EXTERNAL_CERTIFICATE_SECONDS if tls.CERT_FILE in files else inf),
+            )
         return self._external[1]
 
     async def _connect(self, site: Site, authority: Authority) -> None:
