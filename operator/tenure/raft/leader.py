@@ -143,6 +143,7 @@ class Leader:
         follower.resent = self.serial + 1
         if offset == len(snapshot.data):
             follower.snapshot, follower.next = None, max(snapshot.index, follower.match) + 1
+            follower.in_flight.clear()  # they are sent again from there
         else:
             follower.snapshot = snapshot
             self._send_piece(node, snapshot, offset or 0, SNAPSHOT_PIECE, now)
