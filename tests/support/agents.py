@@ -57,7 +57,7 @@ class Client:
 
 
 class Agent:
-    def __init__(self, group, name, address):
+    def __init__(self, group, name, address, gates):
         self.name, self.address = name, address
         self.app = LineApp(name, address, APP, BANNER_APP)
         self.process = None
@@ -72,7 +72,7 @@ class Agent:
             "api-port": 0,
             "status-port": STATUS,
             "forward-port": FORWARD,
-            "gates": json.dumps(GATES),
+            "gates": json.dumps(gates),
         }
         self.command = [sys.executable, "-m", "tenure", "agent", *(f"--{k}={v}" for k, v in options.items())]
 
@@ -113,13 +113,13 @@ class Agent:
 class Group:
     """`a` leads `main` first, and the last member leads `jobs`."""
 
-    def __init__(self, ensemble, directory, members="abc", **settings):
+    def __init__(self, ensemble, directory, members="abc", gates=GATES, **settings):
         self.store, self.directory, self.uid = ensemble.address, directory, secrets.token_hex(4)
         self.keys = Keys.of("default", "test", self.uid)
         self.credentials = write_credentials(directory / "group", ensemble.ca, tls.GROUP + self.keys.prefix)
         self._operator = write_credentials(directory / "operator", ensemble.ca, tls.OPERATOR)
         network = f"127.{1 + secrets.randbelow(250)}.{secrets.randbelow(250)}"
-        self.agents = [Agent(self, name, f"{network}.{place}") for place, name in enumerate(members, 1)]
+        self.agents = [Agent(self, name, f"{network}.{place}", gates) for place, name in enumerate(members, 1)]
         # Long enough that a loaded machine ends no tenure by accident.
         settings = {"lease_ms": 10_000, "elections": (Declared(name="main"), Declared(name="jobs"))} | settings
         self.roster = Roster(members=tuple(Member(uid=a.name, name=a.name) for a in self.agents), **settings)
@@ -142,7 +142,8 @@ class Group:
     def open_elections(self):
         for agent in self.agents:
             wait_for(lambda agent=agent: agent.metric("candidate"), f"{agent.name} to be a candidate")
-        for election, first in (("main", self.agents[0]), ("jobs", self.agents[-1])):
+        for declared, first in zip(self.roster.elections, (self.agents[0], self.agents[-1]), strict=False):
+            election = declared.name
             record = Record(state=State.RELEASED, token=2, lease_ms=self.roster.lease_ms, successor=first.name)
             self._put({self.keys.record(election): encode(record), self.keys.tenure(election): encode(record)})
             self.lead(first, election)

@@ -9,7 +9,7 @@ import asyncio
 from typing import TYPE_CHECKING
 
 from tenure.agent.ends import EARLY_BYTES, End
-from tenure.agent.forwarding import HANDSHAKE_TIMEOUT, Address, Frame, Hello, Link, proxy_header
+from tenure.agent.forwarding import Address, Frame, Hello, Link, proxy_header
 from tenure.agent.settings import GatePort
 from tenure.clock import now
 
@@ -79,7 +79,7 @@ class Connection:
 
     def received(self, end: End, data: bytes) -> None:
         if not self.passed and not self._may_start(end):
-            if end is self.front and end.owner:
+            if end is self.front and end.owner is self:
                 self.unsent += data
                 if self.ready and self.back:
                     self.back.write(data)
@@ -114,8 +114,9 @@ class Connection:
         elif expected and frame is Frame.TAKEN and self.ready:
             self._commit()
         elif expected and frame is Frame.RETURNED:
+            self.back = link.retire()
             self.gate.returned(self, payload)
-        else:
+        elif not self.closing:
             self.reset()
 
     def lost(self, end: End) -> None:
@@ -155,13 +156,14 @@ class Connection:
         self.detach()
         self.gate.forget(self)
         if isinstance(self.front, Link):
-            turn_away(self.front, reason)
+            self.front.send(Frame.RETURNED, reason)
+            self.front = self.front.retire()
 
     def close(self) -> None:
         self.closing = True
-        self.front.close()
+        self.front = self.front.release()
         if self.back:
-            self.back.close()
+            self.back = self.back.release()
         if self.front.gone and (self.back is None or self.back.gone):
             self.gate.forget(self)
 
@@ -186,7 +188,7 @@ class Connection:
         elif ((early := self.unsent) or front.eof) and self._may_start(front):
             if early:
                 self.received(front, early)
-            if front.eof and front.owner:
+            if front.eof and front.owner is self:
                 self.finished(front)
 
     def _may_start(self, end: End) -> bool:
@@ -212,10 +214,3 @@ class Connection:
             self.front.send(Frame.TAKEN)
         if paused:
             self.adjust_flow()
-
-
-def turn_away(link: Link, reason: bytes) -> None:
-    """The other side closes: if this one did, a reset could overtake the reason."""
-    link.owner = None
-    link.send(Frame.RETURNED, reason)
-    asyncio.get_running_loop().call_later(HANDSHAKE_TIMEOUT, link.reset)

@@ -4,10 +4,13 @@ import asyncio
 import select
 import socket
 import struct
+from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol, cast
 
 EARLY_BYTES = 4096  # read ahead from a client that has nowhere to go yet
+READS_PER_TURN = 128
 _NO_LINGER = struct.pack("ii", 1, 0)
 
 
@@ -21,20 +24,47 @@ class Owner(Protocol):
     def adjust_flow(self) -> None: ...
 
 
-class Buffers:
-    """The one buffer that all sockets read into.
+class Intake:
+    """How much all ends together may read, so that neither memory nor the lease is at the mercy of traffic.
 
-    A slow reader pins the last chunk that was read for it, so chunks shrink as slow readers grow in number.
+    All sockets read into one buffer. A slow reader pins the last chunk that was read for it, so chunks shrink
+    as slow readers grow in number.
+
+    While a thousand sockets are ready, libuv polls again and again before it runs a timer, and the lease would
+    not be renewed. So ends that come late in a busy turn of the loop sit out, and return in their order.
     """
 
     def __init__(self) -> None:
         self.whole = self.chunk = memoryview(bytearray(256 * 1024))
         self.early = self.whole[:EARLY_BYTES]
+        self.reads = 0  # since `_next_turn` last ran
         self._stalled = 0
+        self._sitting_out: deque[Callable[[], None]] = deque()
+        self._turn_due = False
 
     def count_stalled(self, change: int) -> None:
         self._stalled += change
         self.chunk = self.whole if self._stalled < 64 else self.whole[: 32 * 1024 if self._stalled < 512 else 4096]
+
+    def crowded(self) -> bool:
+        """Asked for each read beyond READS_PER_TURN."""
+        self._expect_turn()
+        return self.reads > 2 * READS_PER_TURN
+
+    def postpone(self, resume: Callable[[], None]) -> None:
+        self._sitting_out.append(resume)
+
+    def _expect_turn(self) -> None:
+        if not self._turn_due:
+            self._turn_due = True
+            asyncio.get_running_loop().call_soon(self._next_turn)
+
+    def _next_turn(self) -> None:
+        self.reads, self._turn_due = 0, False
+        for _ in range(min(len(self._sitting_out), READS_PER_TURN)):
+            self._sitting_out.popleft()()
+        if self._sitting_out:
+            self._expect_turn()
 
 
 def keep_alive(sock: socket.socket) -> None:
@@ -48,17 +78,30 @@ def keep_alive(sock: socket.socket) -> None:
 class End(asyncio.BaseProtocol):
     """With no owner it is silent, and closes as soon as it connects."""
 
-    __slots__ = ("__weakref__", "_buffers", "_reading", "eof", "gone", "owner", "stalled", "transport")
+    __slots__ = (
+        "__weakref__",
+        "_intake",
+        "_reading",
+        "_sits_out",
+        "_spent",
+        "eof",
+        "gone",
+        "owner",
+        "stalled",
+        "transport",
+    )
     transport: asyncio.Transport
     WRITE_BUFFER = 1  # whatever the kernel does not take stalls the other end
 
-    def __init__(self, buffers: Buffers, owner: Owner | None = None) -> None:
+    def __init__(self, intake: Intake, owner: Owner | None = None) -> None:
         self.owner = owner
         self.eof = False  # the peer has said that it will send no more
         self.stalled = False  # the peer takes bytes more slowly than they come
         self.gone = True  # there is no transport, or no longer
-        self._buffers = buffers
+        self._intake = intake
         self._reading = True
+        self._sits_out = False
+        self._spent = False  # the transport has reported the end, and must not read again
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport, self.gone = cast(asyncio.Transport, transport), False
@@ -72,7 +115,7 @@ class End(asyncio.BaseProtocol):
         self.gone = True
         if self.stalled:
             self.stalled = False
-            self._buffers.count_stalled(-1)
+            self._intake.count_stalled(-1)
         if owner := self.owner:
             self.owner = None
             owner.lost(self)
@@ -86,17 +129,32 @@ class End(asyncio.BaseProtocol):
     def _stall(self, stalled: bool) -> None:
         if stalled != self.stalled and not self.gone:
             self.stalled = stalled
-            self._buffers.count_stalled(1 if stalled else -1)
+            self._intake.count_stalled(1 if stalled else -1)
             if self.owner:
                 self.owner.adjust_flow()
 
     def set_reading(self, reading: bool) -> None:
-        if reading != self._reading and not self.gone:
+        if reading != self._reading:
             self._reading = reading
-            if reading:
-                self.transport.resume_reading()
-            else:
-                self.transport.pause_reading()
+            self._apply_reading()
+
+    def _apply_reading(self) -> None:
+        if self.gone or self._spent:
+            return
+        if self._reading and not self._sits_out:
+            self.transport.resume_reading()
+        else:
+            self.transport.pause_reading()
+
+    def _sit_out(self) -> None:
+        if not self._sits_out:
+            self._sits_out = True
+            self._apply_reading()
+            self._intake.postpone(self._come_back)
+
+    def _come_back(self) -> None:
+        self._sits_out = False
+        self._apply_reading()
 
     def has_unread(self) -> bool:
         """Whether the kernel holds input that the event loop has not come round to."""
@@ -122,6 +180,11 @@ class End(asyncio.BaseProtocol):
         if not self.gone:
             self.transport.close()
 
+    def release(self) -> "End":
+        """Its connection is over. Returns what that connection should keep in its place."""
+        self.close()
+        return self
+
     def reset(self) -> None:
         """Drops what is buffered, in the kernel too, so that nothing arrives when a partition heals."""
         self.owner = None
@@ -138,18 +201,26 @@ class Socket(End, asyncio.BufferedProtocol):
     __slots__ = ()
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._buffers.chunk if self.owner and self.owner.ready else self._buffers.early
+        return self._intake.chunk if self.owner and self.owner.ready else self._intake.early
 
     def buffer_updated(self, nbytes: int) -> None:
+        intake = self._intake
         if self.owner:
-            self.owner.received(self, self._buffers.whole[:nbytes].tobytes())
+            self.owner.received(self, intake.whole[:nbytes].tobytes())
+        intake.reads += 1
+        if intake.reads > READS_PER_TURN and intake.crowded():
+            self._sit_out()
 
     def eof_received(self) -> bool:
+        self._spent = True
+        self._intake.reads += 1
+        if self._intake.reads > READS_PER_TURN and self._intake.crowded():
+            self._intake.postpone(self._finish)
+        else:
+            self._finish()
+        return True
+
+    def _finish(self) -> None:
         self.eof = True
         if self.owner:
             self.owner.finished(self)
-        return True
-
-    def set_reading(self, reading: bool) -> None:
-        if not self.eof:
-            super().set_reading(reading)

@@ -1,4 +1,4 @@
-"""The link over which a member forwards one connection to the leader.
+"""The link over which a member forwards connections to the leader, one after another.
 
 Each frame is a kind (one byte), a length (four) and a payload. Frames, and not the bare stream, because TLS
 as asyncio offers it has no half-close, and because the leader must be able to give a connection back.
@@ -9,24 +9,31 @@ as asyncio offers it has no half-close, and because the leader must be able to g
     DATA, END                 <->   DATA, END
                               <-    TAKEN     something has passed; DATA and END say so too
                               <-    RETURNED  in place of READY or TAKEN: nothing has reached the app
+                              <-    FREE      after the member's END: the link can take another HELLO
 
 The member sends nothing before READY, and keeps what it sent until TAKEN. So it can always try elsewhere,
 except when a link breaks between those two, since the app may then have acted.
+Links are used again because a handshake costs some twenty times as much as the rest of a short connection.
 """
 
+import asyncio
 import struct
+from collections.abc import Callable
 from enum import IntEnum
+from functools import partial
 from ipaddress import ip_address
 from typing import Protocol
 
 from tenure import clock
-from tenure.agent.ends import Buffers, End, Owner
+from tenure.agent.ends import READS_PER_TURN, End, Intake, Owner
 from tenure.agent.settings import PortNumber
-from tenure.election.records import Value
+from tenure.election.records import Holder, Value
 
 MAX_DATA = 64 * 1024
 MAX_CONTROL = 2048
+MAX_IDLE_LINKS = 64
 HANDSHAKE_TIMEOUT = 5.0
+IDLE_TIMEOUT = 300.0
 # TLS that is shut down by force loses what a slow client has yet to read.
 SHUTDOWN_TIMEOUT = 600.0
 # A link has no use for a large window, and each read from it costs memory while its client is slow.
@@ -45,6 +52,7 @@ class Frame(IntEnum):
     RETURNED = 4
     DATA = 5
     END = 6
+    FREE = 7
 
 
 class Hello(Value, frozen=True, kw_only=True):
@@ -70,12 +78,13 @@ class LinkOwner(Owner, Protocol):
 
 
 class Link(End):
-    __slots__ = ("_ended", "_input", "heard_at")
+    __slots__ = ("_ended", "_input", "_retire", "heard_at")
     owner: LinkOwner | None
     WRITE_BUFFER = 16 * 1024  # TLS counts each write as buffered for a moment
 
-    def __init__(self, buffers: Buffers, owner: LinkOwner) -> None:
-        super().__init__(buffers, owner)
+    def __init__(self, intake: Intake, retire: Callable[["Link"], object]) -> None:
+        super().__init__(intake)
+        self._retire = retire
         self.heard_at = 0.0
         self._input = bytearray()
         self._ended = False
@@ -98,15 +107,38 @@ class Link(End):
         self.set_reading(True)  # or the peer's answer to the TLS shutdown would never be read
         super().close()
 
+    def release(self) -> End:
+        if not self.eof or self.stalled or self.gone:
+            return super().release()
+        self.write_eof()
+        return self.retire()
+
+    def retire(self) -> End:
+        """Hands the link to those who keep it between connections. Returns a dead end to stand in for it."""
+        self.set_reading(True)
+        self._retire(self)
+        return End(self._intake)
+
+    def reset(self) -> None:
+        if isinstance(self.owner, Spare):
+            self.owner.lost(self)  # or its timer would keep the link's buffers alive
+        super().reset()
+
+    def begin_again(self) -> None:
+        self.eof = self._ended = False
+
     def eof_received(self) -> None:
         pass
 
     def data_received(self, data: bytes) -> None:
         self.heard_at = clock.now()
         self._input += data
+        self._intake.reads += 1
+        if self._intake.reads > READS_PER_TURN and self._intake.crowded():
+            self._sit_out()
         while self.owner and len(self._input) >= _HEADER.size:
             kind, size = _HEADER.unpack_from(self._input)
-            if not Frame.HELLO <= kind <= Frame.END or size > (MAX_DATA if kind == Frame.DATA else MAX_CONTROL):
+            if not Frame.HELLO <= kind <= Frame.FREE or size > (MAX_DATA if kind == Frame.DATA else MAX_CONTROL):
                 self.transport.abort()
                 break
             if len(self._input) < (end := _HEADER.size + size):
@@ -122,3 +154,71 @@ class Link(End):
                 self.owner.signalled(self, Frame(kind), payload)
         if not self.owner:
             self._input.clear()
+
+
+class Spare:
+    """Owns a link while no connection does. It drops what still comes for the last one."""
+
+    ready = False
+
+    def __init__(self, link: Link, lifetime: float) -> None:
+        self._timer = asyncio.get_running_loop().call_later(lifetime, link.reset)
+        link.owner = self
+
+    def signalled(self, link: Link, frame: Frame, payload: bytes) -> None:
+        link.reset()
+
+    def connected(self, end: End) -> None:
+        pass
+
+    def received(self, end: End, data: bytes) -> None:
+        pass
+
+    def finished(self, end: End) -> None:
+        pass
+
+    def lost(self, end: End) -> None:
+        self._timer.cancel()
+
+    def adjust_flow(self) -> None:
+        pass
+
+
+class Pool:
+    """This member's idle links, by the process at their other end."""
+
+    def __init__(self) -> None:
+        self._idle: dict[Link, Holder] = {}
+
+    def take(self, leader: Holder) -> Link | None:
+        for link, holder in reversed(self._idle.items()):
+            if holder == leader and link.owner:
+                del self._idle[link]
+                link.owner.lost(link)
+                return link
+        return None
+
+    def retire(self, leader: Holder, link: Link) -> None:
+        link.write_eof()
+        _Pooled(link, partial(self._keep, leader))
+
+    def close(self) -> None:
+        for link in self._idle:
+            link.reset()
+
+    def _keep(self, leader: Holder, link: Link) -> None:
+        self._idle[link] = leader
+        if len(self._idle) > MAX_IDLE_LINKS:
+            del self._idle[oldest := next(iter(self._idle))]
+            oldest.reset()
+
+
+class _Pooled(Spare):
+    def __init__(self, link: Link, freed: Callable[[Link], None]) -> None:
+        super().__init__(link, IDLE_TIMEOUT)
+        self._freed = freed
+
+    def signalled(self, link: Link, frame: Frame, payload: bytes) -> None:
+        if frame is Frame.FREE:
+            link.begin_again()
+            self._freed(link)

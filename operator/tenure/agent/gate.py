@@ -7,12 +7,13 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from tenure import clock, tls
 from tenure.agent import forwarding
 from tenure.agent.connection import Connection
-from tenure.agent.ends import Buffers, Socket, keep_alive
-from tenure.agent.forwarding import TENURE_OVER, Frame, Hello, Link
+from tenure.agent.ends import Intake, Socket, keep_alive
+from tenure.agent.forwarding import TENURE_OVER, Frame, Hello, Link, Pool
 from tenure.election.membership import Membership
 from tenure.election.records import Holder, Roster, State, encode
 
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 
 MAX_HELD = 4096
 MAX_LINKS = 1024  # in each direction; one costs ten times the memory of a plain connection
-MAX_HANDSHAKES = 32  # at once, so that a burst of them cannot delay a renewal
+MAX_HANDSHAKES = 8  # at once, so that a burst of them cannot delay a renewal
 IDLE = 0.05
 STRANDED = 0.5  # how long the last bytes of an ended tenure may take to arrive over a link
 FIRST_RETRY, LAST_RETRY = 0.02, 0.25
@@ -41,7 +42,8 @@ class Shared:
     credentials: tls.Credentials | None
     max_connections: int
     app_refused: Callable[[], object]
-    buffers: Buffers = field(default_factory=Buffers)
+    intake: Intake = field(default_factory=Intake)
+    pool: Pool = field(default_factory=Pool)
     open: int = 0
     links: int = 0  # towards leaders
     arrived_at: float = 0.0  # the newest client connection
@@ -191,16 +193,26 @@ class Gate:
             connection.give_back(TENURE_OVER)
         elif token is not None and not self.election.stopping:
             connection.token, connection.local = token, True
-            connection.back = app = Socket(self._shared.buffers, connection)
+            connection.back = app = Socket(self._shared.intake, connection)
             connection.dial = self._loop.create_task(self._dial_app(connection, app))
         elif hello:
             pass  # the other member heard of this tenure before its own write was answered
-        elif (leader := self._leader()) and len(self._handshakes) < MAX_HANDSHAKES and self._shared.links < MAX_LINKS:
-            connection.token = leader[0]
-            connection.back = link = Link(self._shared.buffers, connection)
-            connection.dial = task = self._loop.create_task(self._dial_leader(connection, link, leader[1]))
-            self._links.add(connection)
-            self._shared.links += 1
+        elif (leader := self._leader()) and self._shared.links < MAX_LINKS:
+            self._forward(connection, *leader)
+
+    def _forward(self, connection: Connection, token: int, leader: Holder) -> None:
+        shared = self._shared
+        spare = shared.pool.take(leader)
+        if not spare and len(self._handshakes) >= MAX_HANDSHAKES:
+            return
+        link = spare or Link(shared.intake, partial(shared.pool.retire, leader))
+        connection.token, connection.back, link.owner = token, link, connection
+        self._links.add(connection)
+        shared.links += 1
+        if spare:
+            self.greet(connection, link)
+        else:
+            connection.dial = task = self._loop.create_task(self._dial_leader(connection, link, leader))
             self._handshakes.add(task)
             task.add_done_callback(self._handshakes.discard)
 

@@ -1,8 +1,10 @@
 """Whether this member's app is fit to lead."""
 
 import asyncio
+import errno
 import logging
 import math
+import socket
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -104,7 +106,7 @@ class Checker:
                         checked = check, now
                         self._record(await self._run(check), check)
                     elif self.healthy and (self._suspected or self._leads()):
-                        await self._look_for_death(check)
+                        self._look_for_death(check)
                     wait = checked[1] + self._period(check) - clock.now()
                     # A follower wakes as often, so that it starts to look as soon as it leads.
                     wait = min(wait, WATCH_PERIOD)
@@ -142,9 +144,14 @@ class Checker:
             if timer:
                 timer.cancel()
 
-    async def _look_for_death(self, check: Health) -> None:
-        if (port := self._port(check)) and (failure := await self._connect(port, WATCH_PERIOD)) and failure.certain:
-            self._record(failure, check)
+    def _look_for_death(self, check: Health) -> None:
+        """The kernel refuses a connection to its own address within the call, so there is nothing to wait for."""
+        if port := self._port(check):
+            with suppress(OSError), socket.socket(self._settings.family) as sock:
+                sock.setblocking(False)
+                error = sock.connect_ex((self._settings.address, port))
+                if errno.ECONNREFUSED in (error, sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)):
+                    self._record(_refused(port), check)
 
     def _port(self, check: Health) -> int | None:
         return check.port if isinstance(check.port, int) else self._settings.named_ports.get(check.port)

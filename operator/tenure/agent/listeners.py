@@ -11,9 +11,9 @@ from ipaddress import ip_address
 
 from tenure import clock, tls
 from tenure.agent import forwarding
-from tenure.agent.connection import Connection, turn_away
+from tenure.agent.connection import Connection
 from tenure.agent.ends import End, Socket, keep_alive
-from tenure.agent.forwarding import HANDSHAKE_TIMEOUT, TENURE_OVER, Frame, Hello, Link, proxy_header
+from tenure.agent.forwarding import HANDSHAKE_TIMEOUT, TENURE_OVER, Frame, Hello, Link, Spare, proxy_header
 from tenure.agent.gate import MAX_LINKS, Gate, Shared
 from tenure.agent.settings import GatePort, Settings
 from tenure.election.membership import Membership
@@ -27,8 +27,7 @@ QUIET = 2.0
 
 def bind_forwarding_port(settings: Settings) -> socket.socket:
     """Apart from `Listeners`, because the member must know the number before it can campaign."""
-    family = socket.AF_INET6 if ip_address(settings.address).version == 6 else socket.AF_INET
-    sock = socket.create_server((settings.address, settings.forward_port), family=family, backlog=BACKLOG)
+    sock = socket.create_server((settings.address, settings.forward_port), family=settings.family, backlog=BACKLOG)
     sock.setblocking(False)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, forwarding.RECEIVE_BUFFER)
     keep_alive(sock)
@@ -62,6 +61,7 @@ class Listeners:
     async def open(self) -> AsyncIterator[None]:
         loop = asyncio.get_running_loop()
         async with AsyncExitStack() as stack:
+            stack.callback(self._drop_links)
             for gate in self.gates.values():
                 stack.callback(gate.shut)
             for port in self.ports.values():
@@ -81,8 +81,13 @@ class Listeners:
                 for gate in self.gates.values():
                     gate.close_idle(QUIET)
 
+    def _drop_links(self) -> None:
+        self.shared.pool.close()
+        for link in self._links:
+            link.close()
+
     def _client(self, gate: Gate, port: GatePort) -> Socket:
-        front = Socket(self.shared.buffers)
+        front = Socket(self.shared.intake)
         Connection(gate, port, front)
         return front
 
@@ -93,7 +98,8 @@ class Listeners:
         strangers: set[asyncio.Task[None]] = set()
 
         async def shake_hands(sock: socket.socket) -> None:
-            link = Link(self.shared.buffers, _Greeter(self))
+            link = Link(self.shared.intake, partial(_Returning, self))
+            _Greeter(self, link, 2 * HANDSHAKE_TIMEOUT)
             try:
                 await loop.connect_accepted_socket(
                     lambda: link,
@@ -138,26 +144,29 @@ class Listeners:
             hello = decode(payload, Hello)
             proxy_header(hello.client, hello.dialed)
         except ValueError:
-            turn_away(link, b"it cannot read this release's preamble")
+            _turn_away(link, b"it cannot read this release's preamble")
             return
         port = self.ports.get(hello.port)
         if (hello.group, hello.uid) != (membership.keys.prefix, membership.me.uid):
-            turn_away(link, TENURE_OVER)
+            _turn_away(link, TENURE_OVER)
         elif port is None or port.election != hello.election:
-            turn_away(link, b"it has no gate for that port")
+            _turn_away(link, b"it has no gate for that port")
         else:
             gate = self.gates[port.election]
             gate.admit(Connection(gate, port, link, hello))
 
 
-class _Greeter:
-    """Owns a link from another member until its preamble has come."""
+def _turn_away(link: Link, reason: bytes) -> None:
+    link.send(Frame.RETURNED, reason)
+    link.retire()
 
-    ready = False
 
-    def __init__(self, listeners: Listeners) -> None:
+class _Greeter(Spare):
+    """Owns a link from another member until a preamble comes."""
+
+    def __init__(self, listeners: Listeners, link: Link, lifetime: float) -> None:
+        super().__init__(link, lifetime)
         self._listeners = listeners
-        self._timer: asyncio.TimerHandle | None = None
 
     def connected(self, end: End) -> None:
         shared = self._listeners.shared
@@ -167,8 +176,6 @@ class _Greeter:
         elif not self._listeners.has_room_for(end):
             shared.complain("refusing a forwarded connection", f"{MAX_LINKS} are open")
             end.reset()
-        else:
-            self._timer = asyncio.get_running_loop().call_later(HANDSHAKE_TIMEOUT, end.reset)
 
     def signalled(self, link: Link, frame: Frame, payload: bytes) -> None:
         self.lost(link)
@@ -177,15 +184,16 @@ class _Greeter:
         else:
             link.reset()
 
-    def received(self, end: End, data: bytes) -> None:
-        end.reset()
+
+class _Returning(_Greeter):
+    """The same after a connection, whose END may be still to come."""
+
+    def __init__(self, listeners: Listeners, link: Link) -> None:
+        super().__init__(listeners, link, 2 * forwarding.IDLE_TIMEOUT)  # the other side is the one to close
+        if link.eof:
+            self.finished(link)
 
     def finished(self, end: End) -> None:
-        end.reset()
-
-    def lost(self, end: End) -> None:
-        if self._timer:
-            self._timer.cancel()
-
-    def adjust_flow(self) -> None:
-        pass
+        if isinstance(end, Link):
+            end.begin_again()
+            end.send(Frame.FREE)

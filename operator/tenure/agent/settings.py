@@ -1,5 +1,6 @@
 """What an agent is told at its start. Everything that can change while it runs is in the roster."""
 
+import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from ipaddress import ip_address
@@ -12,7 +13,7 @@ from tenure import names
 from tenure.election.keys import Keys, check_path
 
 PortNumber = Annotated[int, msgspec.Meta(ge=1, le=65535)]
-DEFAULT_MAX_CONNECTIONS = 10_000
+DEFAULT_MAX_CONNECTIONS = 16_384
 
 
 class GatePort(msgspec.Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True):
@@ -63,6 +64,10 @@ class Settings:
     @property
     def uid(self) -> str:
         return self.member_uid or self.member
+
+    @property
+    def family(self) -> socket.AddressFamily:
+        return socket.AF_INET6 if ":" in self.address else socket.AF_INET
 
     @property
     def proxied_ports(self) -> set[int]:

@@ -1,0 +1,220 @@
+"""The gate beside single-threaded HAProxy in TCP mode, on loopback, and the agent's cost when idle and when full.
+
+    python -m tests.bench.gate [--seconds 2] [--rounds 3] [--only speed|memory]
+
+The client is wrk and the app is a second HAProxy that answers by itself. Rounds alternate between the proxies.
+"""
+
+import argparse
+import json
+import re
+import resource
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from tenure.agent.listeners import SPARE_FILES
+from tenure.election.records import Declared
+from tests.support.agents import Group
+from tests.support.raft import RaftCluster
+from tests.support.waiting import wait_for
+
+APP, SOURCE, GATE, BULK_GATE, PEER, BULK_PEER = range(21011, 21017)
+GATES = [{"name": "http", "port": GATE, "targetPort": APP}, {"name": "bulk", "port": BULK_GATE, "targetPort": SOURCE}]
+# Fewer where the hard limit on open files leaves the agent no room for 10,000.
+CONNECTIONS = min(10_000, (resource.getrlimit(resource.RLIMIT_NOFILE)[1] - SPARE_FILES) // 2)
+
+HAPROXY = """
+global
+  nbthread 1
+  maxconn {most}
+defaults
+  timeout connect 5s
+  timeout client 5m
+  timeout server 5m
+"""
+APP_CONFIG = """
+frontend app
+  mode http
+  bind {host}:{app}
+  http-request return status 200 content-type text/plain string hello
+"""
+PEER_CONFIG = """
+listen requests
+  bind {host}:{peer}
+  server app {host}:{app}
+listen bulk
+  bind {host}:{bulk_peer}
+  server source {host}:{source}
+"""
+SEND_FOR_EVER = """
+import socket, sys, threading
+block = bytes(1 << 20)
+def send(sock):
+    try:
+        while True:
+            sock.sendall(block)
+    except OSError:
+        sock.close()
+listener = socket.create_server((sys.argv[1], int(sys.argv[2])), backlog=1024)
+while True:
+    threading.Thread(target=send, args=(listener.accept()[0],), daemon=True).start()
+"""
+
+
+def cpu_seconds(process):
+    return sum(int(task.read_text().split()[0]) for task in Path(f"/proc/{process.pid}/task").glob("*/schedstat")) / 1e9
+
+
+def wrk(host, port, seconds, *options):
+    command = ["wrk", "-t1", f"-d{seconds}s", "--latency", *options, f"http://{host}:{port}/"]
+    report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert "Socket errors" not in report and "Non-2xx" not in report, report
+    median, unit = re.search(r"50%\s+([\d.]+)(us|ms|s)", report).groups()
+    count, rate = re.search(r"(\d+) requests in", report)[1], re.search(r"Requests/sec:\s+([\d.]+)", report)[1]
+    return int(count), float(rate), float(median) * {"us": 1, "ms": 1e3, "s": 1e6}[unit]
+
+
+def download(host, port, seconds):
+    buffer, total, began = bytearray(1 << 20), 0, time.monotonic()
+    with socket.create_connection((host, port)) as sock:
+        while (elapsed := time.monotonic() - began) < seconds:
+            total += sock.recv_into(buffer)
+    return total / 2**20, total / 2**20 / elapsed
+
+
+def speed(proxies, host, seconds, rounds):
+    """`proxies` is {name: (process, host, port for requests, port for bulk)}."""
+
+    def added_latency(at, port, _):
+        count, _, through = wrk(at, port, 1, "-c1")
+        return count, through - wrk(host, APP, 1, "-c1")[2]
+
+    trials = {
+        "requests/s, open connections": lambda at, port, _: wrk(at, port, seconds, "-c32")[:2],
+        "new connections/s": lambda at, port, _: wrk(at, port, seconds, "-c32", "-H", "Connection: close")[:2],
+        "bulk MiB/s": lambda at, _, port: download(at, port, seconds),
+        "added latency, median us": added_latency,
+    }
+    results = {}
+    for title, trial in trials.items():
+        samples = {name: [] for name in proxies}
+        for _ in range(rounds):
+            for name, (process, *where) in proxies.items():
+                before = cpu_seconds(process)
+                count, figure = trial(*where)
+                samples[name].append((figure, 1e6 * (cpu_seconds(process) - before) / count))
+        row = results[title] = {
+            name: list(map(statistics.median, zip(*each, strict=True))) for name, each in samples.items()
+        }
+        cells = "  ".join(f"{name} {figure:.0f} ({cpu:.0f} us CPU each)" for name, (figure, cpu) in row.items())
+        print(f"{title}: {cells}  gate/haproxy {row['gate'][0] / row['haproxy'][0]:.2f}", flush=True)
+    return results
+
+
+def idle(group):
+    before, began = [cpu_seconds(agent.process) for agent in group.agents], time.monotonic()
+    time.sleep(10)
+    results = {}
+    for role, agent, cpu in zip(("leader", "follower"), group.agents, before, strict=True):
+        share = 100 * (cpu_seconds(agent.process) - cpu) / (time.monotonic() - began)
+        results[f"idle {role}"] = {"MiB": agent.resident_mib(), "percent of a core": share}
+        print(f"idle {role}, scraped once: {agent.resident_mib():.1f} MiB, {share:.2f}% of a core", flush=True)
+    return results
+
+
+def memory(group):
+    (leader, follower), results = group.agents, {}
+
+    def hold(title, agent, port, count):
+        with ExitStack() as stack:
+            for _ in range(count):
+                sock = stack.enter_context(socket.socket())
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+                sock.settimeout(20)
+                sock.connect((agent.address, port))
+                sock.sendall(b"GET / HTTP/1.1\r\nHost: app\r\n\r\n")
+                assert sock.recv(1000)
+            time.sleep(1)
+            assert agent.gauge("open_connections") == count
+            results[title] = agent.resident_mib()
+            print(f"{title}: {results[title]:.1f} MiB", flush=True)
+        wait_for(lambda: not any(each.gauge("open_connections") for each in group.agents), "the connections to end")
+
+    hold("1 client that reads nothing", leader, BULK_GATE, 1)
+    hold("100 clients that read nothing", leader, BULK_GATE, 100)
+    hold(f"{CONNECTIONS} connections", leader, GATE, CONNECTIONS)
+    hold("1000 forwarded connections", follower, GATE, 1000)
+    hold("100 forwarded clients that read nothing", follower, BULK_GATE, 100)
+    return results
+
+
+def saturate(group, seconds):
+    """The lease must be renewed however busy the gate is."""
+    leader = group.agents[0]
+    _, rate, _ = wrk(leader.address, GATE, seconds, "-c4000", "--timeout", "20s")
+    print(f"requests/s, 4000 busy connections: {rate:.0f}", flush=True)
+    return {"requests/s, 4000 busy connections": rate}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", choices=["speed", "memory"])
+    options = parser.parse_args()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    with ExitStack() as stack:
+        directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        ensemble = stack.enter_context(RaftCluster(directory / "raft", size=1, tls=True))
+        group = stack.enter_context(
+            Group(ensemble, directory, "ab", GATES, lease_ms=2000, elections=(Declared(name="main"),))
+        )
+        leader, follower = group.agents
+        host = leader.address
+
+        def spawn(*command):
+            process = stack.enter_context(subprocess.Popen(command))
+            stack.callback(process.kill)
+            return process
+
+        def haproxy(name, config, at, port, most):
+            ports = {"app": APP, "source": SOURCE, "peer": PEER, "bulk_peer": BULK_PEER}
+            (directory / name).write_text((HAPROXY + config).format(host=at, most=most, **ports))
+            process = spawn("haproxy", "-db", "-f", directory / name)
+
+            def listens():
+                with suppress(OSError), socket.create_connection((at, port)):
+                    return True
+
+            wait_for(listens, name)
+            return process
+
+        haproxy("app", APP_CONFIG, host, APP, CONNECTIONS + 100)
+        haproxy("standby", APP_CONFIG, follower.address, APP, 100)
+        spawn(sys.executable, "-c", SEND_FOR_EVER, host, str(SOURCE))
+        peer = haproxy("peer", PEER_CONFIG, host, PEER, 1000)
+        group.start(apps=False).open_elections()
+
+        results, token = {}, leader.gauge("token")
+        if options.only != "speed":
+            results |= idle(group) | memory(group)
+        if options.only != "memory":
+            proxies = {
+                "haproxy": (peer, host, PEER, BULK_PEER),
+                "gate": (leader.process, host, GATE, BULK_GATE),
+                "forwarded": (follower.process, follower.address, GATE, BULK_GATE),
+            }
+            results |= speed(proxies, host, options.seconds, options.rounds) | saturate(group, 5)
+        assert leader.gauge("leader") and leader.gauge("token") == token, "the load ended the tenure"
+    (out := Path(__file__).parents[2] / "out").mkdir(exist_ok=True)
+    (out / "gate.json").write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main()
