@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import threading
 from contextlib import AsyncExitStack
 
 import pytest
@@ -142,6 +143,17 @@ async def test_a_key_can_take_the_place_of_an_emptied_folder_and_names_that_zook
     keys = ["odd/#x", "odd/.", "odd/..", "odd/=.", "odd/a"]
     assert isinstance(await operator.txn(dict.fromkeys(keys), dict.fromkeys(keys, b"v"), **PATIENT), Committed)
     assert [entry.key for entry in await operator.list("odd/")] == keys
+
+
+async def test_connections_that_end_leave_no_thread_behind(zk):
+    before = set(threading.enumerate())
+    store = connect(zk.address(new_chroot()))
+    for _ in range(3):
+        await store.get("k", **PATIENT)
+        store.session.reconnect()
+    await store.get("k", **PATIENT)
+    await store.close()
+    await eventually(lambda: all(t in before or t.name.startswith("asyncio") for t in threading.enumerate()), "them")
 
 
 async def observe(stores, directory, connect_string, **secret):

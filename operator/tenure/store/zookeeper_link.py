@@ -53,6 +53,7 @@ class Link:
         self.ticket: Ticket | None = None
         self.session_timeout = 0.0  # as the server granted it
         self.answered_at = 0.0
+        self.opened_in = 0.0  # several round trips, in seconds
         self.zxid = 0  # the newest that a reply has named
         self.ended = asyncio.Event()
         self._loop = asyncio.get_running_loop()
@@ -63,11 +64,12 @@ class Link:
 
     async def open(self, session_timeout: float, ticket: Ticket | None, zxid: int) -> None:
         """A server that is behind `zxid` hangs up. Raises OSError or a kazoo exception; `drop` the link then."""
+        began = clock.now()
         self._socket.setblocking(False)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         await self._loop.sock_connect(self._socket, (self.server.address, self.server.port))
         opened = self._expect()
-        access, once = self.access, KazooRetry(max_tries=0)
+        access, once = self.access, KazooRetry(max_tries=1)
         client = self._client = KazooClient(
             hosts="127.0.0.1",  # never dialled: the handler hands over our socket
             timeout=session_timeout,
@@ -82,6 +84,11 @@ class Link:
         client._connection = _Connection(client, once, lambda *result: self.post(self._settle, opened, *result))
         client.start_async()
         self.ticket, self.session_timeout = await opened
+        self.opened_in = clock.now() - began
+
+    @property
+    def idle(self) -> bool:
+        return not self._pending
 
     async def call(self, send: Callable[[Any], Any]) -> Any:
         """The result of `send(kazoo client)`, which calls one of its `_async` methods. Raises kazoo's exceptions."""

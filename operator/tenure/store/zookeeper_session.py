@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from kazoo import exceptions as zk
 
 from tenure import clock
-from tenure.store.base import DEFAULT_TIMEOUT, Refused, Unavailable
+from tenure.store.base import DEFAULT_TIMEOUT, Refused, StoreError, Unavailable
 from tenure.store.zookeeper_access import Access, Host, join_hosts, parse_connect
 from tenure.store.zookeeper_link import Link, Server, Ticket
 
@@ -19,6 +19,7 @@ SESSION_TIMEOUT = 10.0
 FIRST_PATIENCE, LONGEST_PATIENCE = 0.3, 5.0  # for a server to accept the session
 SHUNNED_FOR = 1.5  # a silent server is left alone for long enough that the others can elect
 SILENCE = 0.1  # a request that waited for less says nothing about its server
+PROBE_AFTER, PROBE_TIMEOUT = 0.6, 0.4  # together no more than the shortest lease
 DNS_PATIENCE = 0.05  # before the addresses known from earlier are used
 FORGET_ZXID_AFTER = 2.0
 WATCH_RETRY = 0.5
@@ -71,7 +72,8 @@ class Session:
             if link is None:
                 raise Unavailable(self._why_unreachable()) from None
             if clock.now() - max(began, link.answered_at) >= SILENCE:
-                self._silent_at[link.server] = clock.now()
+                # Tried last but not shunned: it may only have been waiting for its own leader.
+                self._silent_at[link.server] = clock.now() - SHUNNED_FOR
                 link.drop()
             raise Unavailable(f"ZooKeeper at {_name(link.server)} did not answer in time") from None
 
@@ -85,7 +87,7 @@ class Session:
                 changed.clear()
                 try:
                     state = await self.run(lambda link: read(link, self._on_event), DEFAULT_TIMEOUT)
-                except (Unavailable, Refused):
+                except StoreError:
                     with suppress(TimeoutError):
                         await asyncio.wait_for(changed.wait(), WATCH_RETRY)
                     continue
@@ -154,8 +156,21 @@ class Session:
             for watches in self._watches.values():  # they went with the last connection
                 for changed in watches:
                     changed.set()
-            await link.ended.wait()
+            await self._attend(link)
             self._zxid = link.zxid
+
+    async def _attend(self, link: Link) -> None:
+        """Until the connection ends. A client that only watches would otherwise wait for seconds on a dead server."""
+        patience = max(PROBE_TIMEOUT, link.opened_in)
+        while not link.ended.is_set():
+            quiet = clock.now() - link.answered_at
+            if quiet >= PROBE_AFTER and self._watches and link.idle:
+                with suppress(StoreError):
+                    await self.run(_probe, patience, repeat=False)
+                continue
+            with suppress(TimeoutError):
+                async with asyncio.timeout(PROBE_AFTER - quiet if quiet < PROBE_AFTER else PROBE_AFTER):
+                    await link.ended.wait()
 
     async def _connect(self) -> Link:
         began, patience = clock.now(), FIRST_PATIENCE
@@ -217,6 +232,10 @@ class Session:
             self._faults[host] = "the name does not resolve"  # earlier addresses may still work
         else:
             self._addresses[host] = [Server(host[0], str(entry[4][0]), host[1]) for entry in found]
+
+
+async def _probe(link: Link) -> None:
+    await link.call(lambda client: client.exists_async("/"))
 
 
 def _name(server: Server) -> str:

@@ -56,10 +56,9 @@ def settings(peers: Sequence[str], credentials: str) -> dict[str, object]:
         # A holder rides out about 1.1 s. A silent leader is given up after 0.5 s, which leaves time to elect another.
         "tickTime": 100,
         "syncLimit": 5,
-        "initLimit": 100,
+        "initLimit": 50,
         "fastleader.minNotificationInterval": 100,
         "fastleader.maxNotificationInterval": 500,
-        "leaderConnectDelayDuringRetryMs": 50,
         "cnxTimeout": 1000,
         "learner.closeSocketAsync": "true",
         "leader.closeSocketAsync": "true",
