@@ -172,6 +172,14 @@ class ZooKeeperCluster:
             client.stop()
             client.close()
 
+    def end_session(self, session):
+        """By force: whoever has a session's id and password can resume it and close it."""
+        while True:
+            with self.client(client_id=session) as client:
+                # Its owner may take it back before it is closed. Once it has ended, this is a new session.
+                if client.client_id is not None and client.client_id != session:
+                    return
+
 
 @functools.cache
 def shared():
