@@ -13,7 +13,7 @@ from tenure.controller import kinds
 from tenure.controller.frame import Frame
 from tenure.controller.groups import objects
 from tenure.controller.groups.children import ensemble_of
-from tenure.controller.groups.router import Goal, Pass
+from tenure.controller.groups.router import Goal, Pass, pods_of
 from tenure.controller.groups.routing import Route
 from tenure.controller.kinds import GROUPS, Obj
 from tenure.controller.kube import ApiError, Stale
@@ -42,8 +42,7 @@ class Deletion:
         """Returns the seconds until it can go on, or None once the finalizer is off."""
         if self._quiet_at is None:
             self._quiet_at = clock.now()
-            if self._may_have_elected(group):
-                await self._close(group)
+            await self._close(group)
         if (left := self._quiet_at - clock.now()) > 0:
             return left
         if fault := await _attempt(UNLABEL_LIMIT, lambda: self._unlabel(group)):
@@ -59,11 +58,12 @@ class Deletion:
                 await asyncio.sleep(0.01)
         return None
 
-    def _may_have_elected(self, group: Obj) -> bool:
+    def _may_elect(self, group: Obj) -> bool:
+        """Not once its pods and its Ensemble have both gone, as they soon do in a namespace that is deleted."""
         with suppress(ValidationError):
             if ensemble_of(self._frame, group):
                 return True
-        return any(each.get("token") for each in objects.routed_entries(group).values())
+        return any(objects.is_member(pod, group) for pod in pods_of(self._frame, group))
 
     def _current(self, group: Obj) -> Obj | None:
         current = self._frame.cache.get(GROUPS, *kinds.key_of(group))
@@ -76,7 +76,8 @@ class Deletion:
 
     async def _close(self, group: Obj) -> None:
         async def close() -> None:
-            if self._current(group):  # or else the other replica has finished
+            # The group is gone if the other replica has finished.
+            if self._current(group) and self._may_elect(group):
                 wait = await close_elections(self._reachable(), objects.keys_of(group))
                 self._quiet_at, self._closed = clock.now() + wait, True
 
