@@ -169,8 +169,8 @@ async def test_closing_ends_every_election_even_if_the_roster_is_reopened(group)
     group.members["a"].join("extra")
     await group.leader()
     await group.leader(election="extra")
-    assert await close_elections(group.store, KEYS) == 2
-    assert await close_elections(group.store, KEYS) == 2
+    assert await close_elections(group.store, KEYS, largest_lease_ms=9000) == 2
+    assert await close_elections(group.store, KEYS, largest_lease_ms=9000) == 2
     await eventually(lambda: not group.leaders() and not group.leaders("extra"), "the leader to stop")
 
     roster = await group.read(KEYS.roster, Roster)
@@ -180,3 +180,9 @@ async def test_closing_ends_every_election_even_if_the_roster_is_reopened(group)
     await group.leader(election="later")
     for election in ("main", "extra"):
         assert (await group.read(KEYS.record(election), Record)).state is State.CLOSED
+
+
+async def test_closing_waits_the_largest_lease_for_keys_that_were_lost(group):
+    assert await close_elections(group.store, KEYS, largest_lease_ms=9000) == 9
+    await group.set_roster(a={})
+    assert await close_elections(group.store, KEYS, largest_lease_ms=9000) == 9

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from tenure import clock
 from tenure.election.keys import Keys
-from tenure.election.records import BadValue, Record, Roster, State, Transfer, decode, encode
+from tenure.election.records import DEFAULT_LEASE_MS, BadValue, Record, Roster, State, Transfer, decode, encode
 from tenure.store.base import Committed, Store, Unavailable, Unknown
 
 ATTEMPTS = 20  # a holder's renewal can come between the read and the write
@@ -24,25 +24,27 @@ async def request_transfer(store: Store, keys: Keys, election: str, token: int, 
     raise Unavailable(f"the tenure of {election!r} kept changing")
 
 
-async def close_elections(store: Store, keys: Keys) -> float:
+async def close_elections(store: Store, keys: Keys, largest_lease_ms: int = DEFAULT_LEASE_MS) -> float:
     """Closes the roster and then every record, and returns the seconds until no holder can be left.
 
     Safe to repeat. Raises StoreError.
     """
-    lease_ms = await _close_roster(store, keys)
+    roster = await _close_roster(store, keys)
     # No record can be made from here on, so the list is whole.
-    for entry in await store.list(keys.elections):
-        if election := keys.election_of(entry.key):
-            lease_ms = max(lease_ms, await _close_record(store, keys, election))
-    return lease_ms / 1000
+    names = [name for entry in await store.list(keys.elections) if (name := keys.election_of(entry.key))]
+    leases = [await _close_record(store, keys, name) for name in names]
+    # A key that the store has lost may still have a holder, under any lease that the group has used.
+    if roster is None or any(declared.name not in names for declared in roster.elections):
+        leases.append(largest_lease_ms)
+    return max([*leases, roster.lease_ms if roster else 0]) / 1000
 
 
-async def _close_roster(store: Store, keys: Keys) -> int:
+async def _close_roster(store: Store, keys: Keys) -> Roster | None:
     for _ in range(ATTEMPTS):
         entry = await store.get(keys.roster)
         if entry is None:
             if await _write(store, {keys.roster: None}, {}):
-                return 0
+                return None
             continue
         try:
             roster = decode(entry.value, Roster)
@@ -50,7 +52,7 @@ async def _close_roster(store: Store, keys: Keys) -> int:
             roster = Roster()
         puts = {} if roster.closed else {keys.roster: encode(replace(roster, closed=True))}
         if await _write(store, {keys.roster: entry.version}, puts):
-            return roster.lease_ms
+            return roster
     raise Unavailable("the roster kept changing")
 
 
