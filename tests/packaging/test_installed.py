@@ -58,7 +58,7 @@ def test_both_commands_and_every_subcommand_load(installed):
 
 def test_tenure_crds_prints_the_crds(installed):
     printed = yaml.safe_load_all(output(installed / "tenure", "crds", cwd=installed))
-    committed = [yaml.safe_load(file.read_text()) for file in (ROOT / "crds").glob("*.yaml")]
+    committed = [crd for file in (ROOT / "crds").glob("*.yaml") for crd in yaml.safe_load_all(file.read_text())]
     assert len(committed) == 2
     assert {crd["metadata"]["name"]: crd for crd in printed} == {crd["metadata"]["name"]: crd for crd in committed}
 
