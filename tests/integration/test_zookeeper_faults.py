@@ -21,7 +21,8 @@ RECORD = KEYS.record("main")
 
 @pytest.fixture(scope="module")
 def servers(tmp_path_factory):
-    with ZooKeeperCluster(tmp_path_factory.mktemp("zookeeper")) as cluster:
+    # More patient than a managed ensemble, which would keep electing on a loaded machine.
+    with ZooKeeperCluster(tmp_path_factory.mktemp("zookeeper"), syncLimit=20) as cluster:
         yield cluster
 
 
@@ -66,7 +67,7 @@ async def renewing(store, contest):
 async def test_one_leader_and_rising_tokens_through_kills_restarts_and_a_wipe(zk, tmp_path):
     store, credentials = connect(zk.secure_address, zk.credentials()), zk.credentials(tls.GROUP + KEYS.prefix)
     with Contest(tmp_path) as contest:
-        await write_roster(store, "abc", 1.0)
+        await write_roster(store, "abc")
         for name in "abc":
             contest.member(name, zk.secure_address, credentials)
         await renewing(store, contest)
@@ -86,7 +87,7 @@ async def test_one_leader_and_rising_tokens_through_kills_restarts_and_a_wipe(zk
             server.wipe()
         zk.found()
         since = time.monotonic()
-        await write_roster(store, "abc", 1.0)
+        await write_roster(store, "abc")
         await contest.leader(since=since)
         contest.check_promises()
     await store.close()
@@ -97,7 +98,7 @@ async def test_one_leader_and_rising_tokens_through_lost_replies_and_an_expired_
     store = connect(zk.address(chroot))
     async with Relays([server.port for server in zk.servers]) as relays:
         with Contest(tmp_path) as contest:
-            await write_roster(store, "ab", 1.0)
+            await write_roster(store, "ab")
             a = await contest.leader(contest.member("a", f"zk://{relays.hosts}{chroot}"))
             b = contest.member("b", zk.address(chroot))
             relays.cut(replies_only=True)  # its next renewal commits, and it never hears so

@@ -53,7 +53,7 @@ class Link:
         self.ticket: Ticket | None = None
         self.session_timeout = 0.0  # as the server granted it
         self.answered_at = 0.0
-        self.opened_in = 0.0  # several round trips, in seconds
+        self.round_trip = 0.0
         self.zxid = 0  # the newest that a reply has named
         self.ended = asyncio.Event()
         self._loop = asyncio.get_running_loop()
@@ -68,6 +68,7 @@ class Link:
         self._socket.setblocking(False)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         await self._loop.sock_connect(self._socket, (self.server.address, self.server.port))
+        self.round_trip = clock.now() - began
         opened = self._expect()
         access, once = self.access, KazooRetry(max_tries=1)
         client = self._client = KazooClient(
@@ -84,7 +85,6 @@ class Link:
         client._connection = _Connection(client, once, lambda *result: self.post(self._settle, opened, *result))
         client.start_async()
         self.ticket, self.session_timeout = await opened
-        self.opened_in = clock.now() - began
 
     @property
     def idle(self) -> bool:

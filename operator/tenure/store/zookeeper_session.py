@@ -161,7 +161,7 @@ class Session:
 
     async def _attend(self, link: Link) -> None:
         """Until the connection ends. A client that only watches would otherwise wait for seconds on a dead server."""
-        patience = max(PROBE_TIMEOUT, link.opened_in)
+        patience = max(PROBE_TIMEOUT, 3 * link.round_trip)
         while not link.ended.is_set():
             quiet = clock.now() - link.answered_at
             if quiet >= PROBE_AFTER and self._watches and link.idle:
