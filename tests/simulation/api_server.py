@@ -1,14 +1,17 @@
 """The Kubernetes API server, as conditional writes and late watches, and the checks of P4."""
 
 import itertools
+from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from tenure.controller.groups.routing import Mark, PodId, PodView, Route
 from tenure.names import LEADER
+from tenure.raft.plan import Founding
 from tests.simulation.members import GROUP_UID
 from tests.simulation.world import Machine
 
 GROUPS, PODS, SLICES = KINDS = "groups", "pods", "slices"
+ENSEMBLES = "ensembles"  # read afresh each time, and never watched
 GROUP = "billing"
 
 
@@ -23,6 +26,17 @@ class Group:
 
 
 @dataclass(frozen=True, slots=True)
+class EnsembleObject:
+    """The Ensemble and its StatefulSet in one."""
+
+    version: str
+    replicas: int
+    deployed: int
+    founding: Founding | None = None
+    recover: str = ""  # the cluster that a person agrees to give up
+
+
+@dataclass(frozen=True, slots=True)
 class Slice:
     version: str
     mark: Mark = Mark()  # noqa: RUF009
@@ -33,19 +47,25 @@ class Slice:
 class ApiServer(Machine):
     """Its objects outlive its process, as etcd's do."""
 
-    def __init__(self, world, lease_ms):
-        super().__init__(world, "api")
-        self.objects = {kind: {} for kind in KINDS}
+    def __init__(self, ensemble, lease_ms):
+        super().__init__(ensemble.world, "api")
+        self.objects = defaultdict(dict)
+        self._ensemble = ensemble
         self._versions = itertools.count(1)
-        self._revisions = dict.fromkeys(KINDS, "")
-        self._watches = {kind: {} for kind in KINDS}
+        self._revisions = defaultdict(str)
+        self._watches = defaultdict(dict)
         self._forged = set()
         self._newest_label = 0
+        self.put(ENSEMBLES, GROUP, EnsembleObject("", len(ensemble.nodes), len(ensemble.nodes)))
         self.put(GROUPS, GROUP, Group(GROUP_UID, "", lease_ms, lease_ms))
         self.put(SLICES, "billing-leader", Slice(""))
 
     def boot(self):
-        self._watches = {kind: {} for kind in KINDS}
+        self._watches.clear()
+
+    @property
+    def ensemble(self):
+        return self.objects[ENSEMBLES][GROUP]
 
     @property
     def group(self):
@@ -84,6 +104,9 @@ class ApiServer(Machine):
         kind, name = request
         answer(self.objects[kind].get(name))
 
+    def list(self, kind, answer):
+        answer(dict(self.objects[kind]))
+
     def watch(self, request, answer):
         watcher, kind, known = request
         if known == self._revisions[kind]:
@@ -100,8 +123,13 @@ class ApiServer(Machine):
             return answer(old)
         new = self.edit(kind, name, **changes)
         self.world.counts["API writes"] += 1
-        {GROUPS: self._check_status, PODS: self._check_pod, SLICES: self._check_slice}[kind](writer, name, old, new)
+        then = {GROUPS: self._check_status, PODS: self._check_pod, SLICES: self._check_slice, ENSEMBLES: self._scale}
+        then[kind](writer, name, old, new)
         return answer(new)
+
+    def _scale(self, writer, _, old, new):
+        self.note(f"{writer} deploys {new.deployed} nodes for the cluster {new.founding and new.founding.cluster}")
+        self.world.after(0, self._ensemble.deploy, new.deployed)
 
     def _check_status(self, writer, _, old, new):
         self.note(f"{writer} writes the status {_show(new.status.mark, new.status.pod)}")

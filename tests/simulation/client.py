@@ -1,17 +1,16 @@
-"""The Store interface over the simulated network, and clients whose history is checked for linearizability."""
+"""Clients: production's, one with the weakest reads that a store may give, and a history that is checked."""
 
 import asyncio
 import math
+from contextlib import aclosing
+from dataclasses import replace
 
-from tenure import clock
-from tenure.raft.machine import Purge, Txn
-from tenure.store.base import DEFAULT_TIMEOUT, Committed, Conflict, Unavailable, Unknown
-from tests.simulation.ensemble import Node, NotLeader
+from tenure.store.base import DEFAULT_TIMEOUT, Committed, Conflict, Entry, Unavailable
+from tenure.store.raft import RaftStore
 from tests.simulation.linearizability import Operation, unexplained
 from tests.simulation.world import Machine, Violation
 
 SILENCE = object()
-WATCH_REFRESH = 0.7
 
 
 async def call(source, target, serve, request, timeout):
@@ -34,62 +33,32 @@ async def call(source, target, serve, request, timeout):
         timer.cancel()
 
 
-class Client:
-    """With `stale_reads` it gives only what the interface promises: reads and watches may go back in time."""
+class Client(RaftStore):
+    """With `stale_reads` it gives only what every store promises: reads and watches may go back in time."""
 
     def __init__(self, machine, ensemble, *, stale_reads=False):
-        self._machine, self._ensemble, self._world = machine, ensemble, machine.world
-        self._stale_reads = stale_reads
-        self._node = self._any_node()
+        super().__init__("ensemble")
+        self.machine, self.ensemble, self.staleness = machine, ensemble, 0.3 if stale_reads else 0.0
 
-    async def get(self, key, *, timeout=DEFAULT_TIMEOUT):
-        if self._stale_reads and self._world.chance(0.5):
-            node = self._any_node()
-            answer = await call(self._machine, node, node.read_locally, key, timeout)
-        else:
-            answer = await self._ask(Node.read, key, timeout)
-        if answer is SILENCE:
-            raise Unavailable("no answer")
-        return answer
-
-    list = get
-
-    async def txn(self, checks, puts={}, deletes=(), *, timeout=DEFAULT_TIMEOUT):  # noqa: B006
-        answer = await self._ask(Node.write, Txn(dict(checks), dict(puts), list(deletes)), timeout)
-        return Unknown("no answer") if answer is SILENCE else answer
-
-    async def purge(self, folder, *, timeout=DEFAULT_TIMEOUT):
-        if await self._ask(Node.write, Purge(folder), timeout) is SILENCE:
-            raise Unavailable("no answer")
+    async def get(self, key, *, timeout=DEFAULT_TIMEOUT, quorum=False):
+        world = self.machine.world
+        if world.chance(self.staleness):
+            await asyncio.sleep(world.network.latency)
+            node = world.random.choice(self.ensemble.nodes)
+            if node.process and node.raft.applied and node.raft.ballot.cluster == self.ensemble.cluster:
+                return (item := node.node.machine.get(key)) and Entry(key, *item)
+        return await super().get(key, timeout=timeout, quorum=quorum)
 
     async def watch(self, key):
-        known, least, node, watcher = "nothing yet", 1, self._any_node(), object()
-        while True:
-            answer = await call(self._machine, node, node.watch, (watcher, key, known, least), WATCH_REFRESH)
-            if answer is SILENCE:
-                node = self._any_node(but=node)
-                continue
-            entry, applied = answer
-            known, least = entry and entry.version, 1 if self._stale_reads else applied
-            await self._machine.hear(key)
-            yield entry
-
-    async def _ask(self, serve, request, timeout):
-        give_up_at, pause = clock.now() + timeout, 0.002
-        while (left := give_up_at - clock.now()) > 0:
-            node = self._node
-            answer = await call(self._machine, node, serve.__get__(node), request, left)
-            if not isinstance(answer, NotLeader):
-                if answer is SILENCE:
-                    self._node = self._any_node(but=node)
-                return answer
-            self._node = answer.hint or self._any_node(but=node)
-            await asyncio.sleep(pause := min(pause * 2, 0.1))
-        return SILENCE
-
-    def _any_node(self, but=None):
-        nodes = self._ensemble.wanted
-        return self._world.random.choice([node for node in nodes if node is not but] or nodes)
+        world, past = self.machine.world, []
+        async with aclosing(super().watch(key)) as entries:
+            async for entry in entries:
+                await self.machine.hear(key)
+                if len(past) > 1 and world.chance(self.staleness):
+                    yield world.random.choice(past[-6:-1])
+                    await asyncio.sleep(world.span(0.001, 0.2))
+                past.append(entry)
+                yield entry
 
 
 class History:
@@ -102,6 +71,7 @@ class History:
         self._operations = []
         self._written = set()
         self._values = 0
+        self.void_from = math.inf  # a majority's disks were lost then, and with them the promise
         ensemble.on_applied.append(self._applied)
 
     def new_value(self):
@@ -125,7 +95,9 @@ class History:
 
     def check(self):
         # Unanswered writes that no node applied are left out. That saves search, and can only make it stricter.
-        history = [op for op in self._operations if op.ended < math.inf or self._written & set(op.writes.values())]
+        history = [op for op in self._operations if op.began < self.void_from]
+        history = [op if op.ended < self.void_from else replace(op, ended=math.inf, conflict=False) for op in history]
+        history = [op for op in history if op.ended < math.inf or self._written & set(op.writes.values())]
         self._world.counts["operations linearized"] += len(history)
         if culprit := unexplained(history):
             for operation in [op for op in history if op.began <= culprit.ended][-12:]:
@@ -159,7 +131,7 @@ class Customer(Machine):
     async def _read(self, key, timeout):
         operation = self._history.begin(self.name)
         try:
-            entry = await self._store.get(key, timeout=timeout)
+            entry = await self._store.get(key, timeout=timeout, quorum=self.world.chance(0.2))
         except Unavailable:
             return
         self._history.end_read(operation, key, entry)

@@ -2,7 +2,8 @@
 
 from tenure.names import FOLLOWER, LEADER
 from tenure.raft.machine import Purge, Txn
-from tests.simulation.api_server import GROUP, GROUPS, KINDS, PODS, SLICES, Slice
+from tenure.raft.wire import Propose, Transfer
+from tests.simulation.api_server import ENSEMBLES, GROUP, GROUPS, KINDS, PODS, SLICES, Slice
 from tests.simulation.members import ELECTION, KEYS
 from tests.simulation.world import FASTEST, SLOWEST
 
@@ -24,6 +25,7 @@ class Faults:
         self._ensemble, self._api, self._network = system.ensemble, system.api, system.world.network
         self._undoings = {}
         self._raging = True
+        self._alone_until = 0.0  # orders to shrink to one node may be on their way
         for name, rate in rates.items():
             self._schedule(name, rate)
 
@@ -57,7 +59,7 @@ class Faults:
 
     def _node(self):
         leader = self._ensemble.leader()
-        return leader if leader and self._world.chance(0.5) else self._random.choice(self._ensemble.nodes)
+        return leader if leader and self._world.chance(0.5) else self._random.choice(self._ensemble.deployed)
 
     def _member(self):
         leader = self._system.referee.leader()
@@ -123,6 +125,14 @@ class Faults:
         return self._lag([(node, member)[::way] for node in self._ensemble.nodes], 2.0)
 
     @fault(2.0)
+    def reset_connection(self):
+        system = self._system
+        client, node = self._random.choice(system.members + system.operators + system.customers), self._node()
+        if client.process and not client.process.paused:
+            client.pool.reset(node)
+            return f"the connection from {client.name} to {node.name} breaks"
+
+    @fault(2.0)
     def drift(self):
         machine = self._anyone()
         machine.clock.set_rate(self._random.choice([SLOWEST, FASTEST, self._random.uniform(SLOWEST, FASTEST)]))
@@ -143,7 +153,7 @@ class Faults:
     @fault(1.0)
     def restart_node(self):
         """Back before anyone has noticed."""
-        return self._crash(self._random.choice(self._ensemble.nodes), longest=0.01)
+        return self._crash(self._random.choice(self._ensemble.deployed), longest=0.01)
 
     @fault(1.5)
     def crash_while_writing(self):
@@ -178,23 +188,40 @@ class Faults:
 
     @fault(0.4)
     def lose_disk(self):
-        if self._ensemble.can_spare_a_disk():
+        shrinking = self._api.ensemble.replicas == 1 or self._world.now < self._alone_until
+        if not shrinking and self._ensemble.can_spare_a_disk():
             (node := self._node()).wipe()
             return self._for_a_while(f"{node.name} has lost its disk and is down", node.start)
+
+    @fault(0.05)
+    def lose_most_disks(self):
+        """After which nothing works until a person agrees to a recovery. That person takes a few seconds."""
+        system, nodes = self._system, self._ensemble.deployed
+        if not (system.deleted or system.ruined) and self._ensemble.members:
+            system.ruin()
+            for node in (lost := self._random.sample(nodes, self._random.randint(len(nodes) // 2 + 1, len(nodes)))):
+                node.wipe()
+                node.start()
+            return f"{', '.join(node.name for node in lost)} lose their disks"
+
+    @fault(0.5)
+    def terminate_node(self):
+        node = self._node()
+        node.terminate(then=lambda: self._world.note("fault", self._crash(node, longest=1.0)))
+        return f"{node.name} gets SIGTERM"
 
     @fault(1.0)
     def transfer_raft(self):
         node, to = self._node(), self._random.choice(["", self._node().id])
-        node.call(lambda raft, now: raft.transfer(now, to))
+        node.do(node.administer, Transfer(node.name, node.id, self._ensemble.cluster, to))
         return f"{node.name} is asked to hand over to {to or 'anyone'}"
 
     @fault(0.5)
     def resize(self):
-        size, nodes = self._random.choice([1, 3, 3, 5, 5, 7]), self._ensemble.nodes
-        while len(nodes) < size:
-            self._ensemble.add_node().start()
-        self._ensemble.wanted = nodes[:size]
-        return f"the ensemble is to have {size} nodes"
+        if self._api.ensemble.replicas == 1:
+            self._alone_until = self._world.now + 8
+        self._api.edit(ENSEMBLES, GROUP, replicas=(size := self._random.choice([1, 3, 3, 5, 5, 7])))
+        return f"a user asks for {size} nodes"
 
     # Members
 
@@ -256,12 +283,12 @@ class Faults:
         if leader := self._ensemble.leader():
             everything = self._world.chance(0.4)
             loss = Purge(KEYS.prefix) if everything else Txn({}, {}, [KEYS.record(ELECTION), KEYS.tenure(ELECTION)])
-            leader.do(leader.write, loss, lambda _: None)
+            leader.request(Propose(1, loss), lambda _: None)
             return f"the store loses {'all keys of the group' if everything else 'the record'}"
 
     @fault(0.05)
     def delete_group(self):
-        if not self._system.deleted:
+        if not (self._system.deleted or self._system.ruined):
             self._system.deleted = True
             self._api.edit(GROUPS, GROUP, deleting=True)
             return "a user deletes the group"
@@ -278,7 +305,7 @@ class Faults:
 
     @fault(1.5)
     def silence_watch(self):
-        operator, watch = self._operator(), self._random.choice([*KINDS, ELECTION])
+        operator, watch = self._operator(), self._random.choice([*KINDS, KEYS.record(ELECTION)])
         operator.deaf.add(watch)
         return self._for_a_while(f"{operator.name} hears nothing of {watch}", lambda: operator.deaf.discard(watch), 0.2)
 

@@ -4,12 +4,15 @@ import inspect
 import math
 import textwrap
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 from tenure.controller.groups import routing
 from tenure.election import admin
 from tenure.election import core as election
+from tenure.election.admin import close_elections
 from tenure.election.core import Lease
+from tenure.election.records import State
 from tenure.names import LEADER
 from tenure.raft import timing
 from tenure.raft.core import Raft
@@ -52,6 +55,11 @@ def unconditional(kind):
     return swap(routing, "next_step", careless)
 
 
+async def _close_without_waiting(*arguments):
+    await close_elections(*arguments)
+    return 0.0
+
+
 REMOVALS = {
     # Raft's lease
     "lease from send time": swap(Leader, "_lease_start", lambda self, answer, now: now),
@@ -73,8 +81,8 @@ REMOVALS = {
     ),
     "wait on a record that was lost": edit(Lease, "_create", "State.HELD", "State.RELEASED"),
     "token from the wall clock": edit(Lease, "_create", "self.terms.token_floor, unix_ms", "self.terms.token_floor"),
-    "closing of records": edit(admin, "_close_record", "state=State.CLOSED", "state=State.RELEASED"),
-    "wait after closing": edit(admin, "close_elections", "lease_ms / 1000", "0.0"),
+    "closing of records": swap(admin, "State", SimpleNamespace(CLOSED=State.RELEASED)),
+    "wait after closing": swap(admin, "close_elections", _close_without_waiting),
     # Routing
     "stop for another group UID": swap(routing, "_is_another_group", lambda uid, view: False),
     "stop for a newer status": swap(routing, "_status_is_ahead", lambda route, view: False),

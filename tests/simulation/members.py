@@ -50,6 +50,11 @@ class Referee:
         self._ended.add(token)
         self.world.check(member.token() != token, "P2", f"{member.name} says {token} ended, and leads with it")
 
+    def evidence_found(self, operator, token):
+        for member in self.members:
+            holds = member.token() == token
+            self.world.check(not holds, "P4", f"{operator.name} takes {token} for ended while {member.name} leads")
+
     def group_closed(self):
         self.closed = True
         self.world.counts["closings"] += 1

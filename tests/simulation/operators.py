@@ -1,17 +1,18 @@
-"""An operator replica. Routing decisions, closing and transfers are production's; the calls around them are a model."""
+"""An operator replica. Its decisions are production's: the evidence that a tenure has ended, each step of routing,
+closing, transfers, and each step toward the ensemble's membership. The calls between them are a model."""
 
 import asyncio
 from contextlib import suppress
 
 from msgspec.structs import replace
 
-from tenure.controller.groups import routing
-from tenure.controller.groups.routing import PodId, Route, SliceView, View
-from tenure.election import admin
-from tenure.election.records import Member, Record, Roster, State, decode, encode
-from tenure.election.values import follow
+from tenure.controller.groups import evidence, routing
+from tenure.controller.groups.routing import SliceView, View
+from tenure.election import admin, keys
+from tenure.election.records import Member, Roster, decode, encode
+from tenure.raft import plan, wire
 from tenure.store.base import Committed, StoreError, Unavailable
-from tests.simulation.api_server import GROUP, GROUPS, KINDS, PODS, SLICES, Group
+from tests.simulation.api_server import ENSEMBLES, GROUP, GROUPS, KINDS, PODS, SLICES, Group
 from tests.simulation.client import SILENCE, Client, call
 from tests.simulation.members import ELECTION, GROUP_UID, KEYS
 from tests.simulation.world import Machine
@@ -19,6 +20,7 @@ from tests.simulation.world import Machine
 API_TIMEOUT = 0.6
 RETRY = 0.4
 MAX_STEPS = 100
+ELECTION_KEYS = keys.RECORD, keys.TENURE, keys.TRANSFER
 
 
 class Operator(Machine):
@@ -26,21 +28,24 @@ class Operator(Machine):
         super().__init__(api.world, name)
         self._api, self._ensemble, self._referee = api, ensemble, referee
         self.watch_lag = 0.002
+        self.reports_loss_of = ""  # a cluster
+        self.world.tune(evidence, agent_says_ended=lambda *question: self.world.running.ask_agent(*question))
 
     def boot(self):
         self._store = Client(self, self._ensemble)
         self._cache = {}
-        self._route = Route()
+        self._said = ""
+        self._tracker = evidence.Tracker(self._store, KEYS, ELECTION, self._routed, self._route_changed)
         self._changed = asyncio.Event()
         for kind in KINDS:
             self.process.spawn(self._watch(kind))
-        for work in self._follow_record, self._ask_for_evidence, self._keep_routing, self._keep_the_group:
+        for work in self._track, self._keep_routing, self._keep_the_group, self._keep_the_ensemble:
             self.process.spawn(work())
 
     def transfer(self, to_uid):
         async def request():
             with suppress(StoreError):
-                await admin.request_transfer(self._store, KEYS, ELECTION, self._route.token, to_uid)
+                await admin.request_transfer(self._store, KEYS, ELECTION, self._tracker.route.token, to_uid)
 
         self.do(lambda: self.process.spawn(request()))
 
@@ -51,34 +56,30 @@ class Operator(Machine):
         while True:
             answer = await call(self, self._api, self._api.watch, (self.name, kind, known), 1.0)
             if answer is not SILENCE:
-                await self._be_late(kind)
+                await asyncio.sleep(self.world.span(0.001, self.watch_lag))
+                await self.hear(kind)
                 known, self._cache[kind] = answer[0], dict(answer[1])
                 self._changed.set()
+                self._tracker.wake()
 
-    async def _be_late(self, watch):
-        await asyncio.sleep(self.world.span(0.001, self.watch_lag))
-        await self.hear(watch)
+    async def _track(self):
+        while GROUPS not in self._cache:
+            await asyncio.sleep(0.01)
+        await self._tracker.run()
 
-    async def _follow_record(self):
-        async for state in follow(self._store, KEYS.record(ELECTION), Record):
-            await self._be_late(ELECTION)
-            if state:
-                record = state[0]
-                holder = record.holder if record.state is State.HELD else None
-                self._learn(Route(record.token, holder and PodId(holder.name, holder.uid)))
+    def _routed(self):
+        group = self._cache[GROUPS][GROUP]
+        return evidence.Routed(group.status, "an address", group.largest_lease_ms)
 
-    async def _ask_for_evidence(self):
-        while True:
-            await asyncio.sleep(self.world.span(0.1, 1.5))
-            if (route := self._route).pod:
-                member = next(member for member in self._referee.members if member.uid == route.pod.uid)
-                if await call(self, member, member.evidence, route.token, API_TIMEOUT) is True:
-                    self._learn(Route(route.token))
+    def _route_changed(self):
+        self._changed.set()
+        # A record that is closed ends the route at once, since the group is going anyway.
+        if (route := self._tracker.route).pod is None and self._tracker.cause != admin.DELETED:
+            self._referee.evidence_found(self, route.token)
 
-    def _learn(self, route):
-        if route.mark > self._route.mark:
-            self._route = route
-            self._changed.set()
+    async def ask_agent(self, address, pod, election, token):
+        member = next(member for member in self._referee.members if member.uid == pod.uid)
+        return await call(self, member, member.evidence, token, API_TIMEOUT) is True
 
     async def _ask(self, serve, request):
         if (answer := await call(self, self._api, serve, request, API_TIMEOUT)) is SILENCE:
@@ -116,7 +117,7 @@ class Operator(Machine):
             group = self._cache[GROUPS][GROUP]
             slices = [SliceView(name, s.version, s.mark, s.intact) for name, s in self._cache[SLICES].items()]
             view = View(group.uid, group.version, group.status, self._cache[PODS], slices, gone, group.deleting, fresh)
-            match routing.next_step(GROUP_UID, self._route, view):
+            match routing.next_step(GROUP_UID, self._tracker.route, view):
                 case None:
                     return
                 case routing.LookUp(pod):
@@ -133,6 +134,41 @@ class Operator(Machine):
                     await self._patch(GROUPS, GROUP, version, status=route)
         self.world.check(False, "progress", f"{self.name} is still routing after {MAX_STEPS} steps")
 
+    # The ensemble
+
+    async def _keep_the_ensemble(self):
+        while True:
+            step = None
+            with suppress(Unavailable):
+                step = await self._steer(await self._ask(self._api.get, (ENSEMBLES, GROUP)))
+            await asyncio.sleep(self.world.span(0.5, 1.5) if step == plan.Settled() else self.world.span(0.01, 0.3))
+
+    async def _steer(self, resource):
+        founding, wanted = resource.founding, [chr(ord("A") + place) for place in range(resource.replicas)]
+        answers = await asyncio.gather(*(self._order(node, None) for node in self._ensemble.deployed))
+        statuses = [status for status in answers if status is not SILENCE]
+        found = plan.next_step(wanted, statuses, founding, bool(founding) and resource.recover == founding.cluster)
+        deployed = ord(max(found.keep)) - ord("A") + 1 if found.keep else max(resource.deployed, resource.replicas)
+        if found.message != self._said:
+            self.note(found.message)
+            self._said = found.message
+        match step := found.step:
+            case plan.Lost():
+                self.reports_loss_of = founding.cluster
+            case plan.Record():
+                founding = step.founding
+            case wire.Recover():
+                await self._order(self._ensemble.named(step.at), replace(step, drop=ELECTION_KEYS))
+            case wire.Order():
+                await self._order(self._ensemble.named(step.at), step)
+        if (founding, deployed) != (resource.founding, resource.deployed):
+            changes = {"founding": founding, "deployed": deployed}
+            await self._ask(self._api.patch, (self.name, ENSEMBLES, GROUP, resource.version, changes))
+        return step
+
+    async def _order(self, node, order):
+        return await call(self, node, node.administer, order, API_TIMEOUT)
+
     # The roster, and deletion
 
     async def _keep_the_group(self):
@@ -140,30 +176,23 @@ class Operator(Machine):
             await asyncio.sleep(self.world.span(RETRY / 8, RETRY))
             if len(self._cache) == len(KINDS) and (group := self._cache[GROUPS][GROUP]).uid == GROUP_UID:
                 with suppress(StoreError):
-                    await (self._delete_group() if group.deleting else self._write_roster(group))
+                    await (self._delete_group(group) if group.deleting else self._write_roster(group))
 
     async def _write_roster(self, group):
         entry = await self._store.get(KEYS.roster)
-        if entry is None:
-            # It may be missing because the group is gone, which a cache may not know.
-            group = await self._fetch(GROUPS, GROUP)
-            if group.deleting or group.uid != GROUP_UID:
-                return
-        old = decode(entry.value, Roster) if entry else Roster(largest_lease_ms=0, token_floor=group.status.token)
-        pods = [pod for pod in self._cache[PODS].values() if not pod.finished]
-        roster = replace(
-            old,
-            members=tuple(Member(uid=pod.id.uid, name=pod.id.name) for pod in pods),
-            lease_ms=group.lease_ms,
-            largest_lease_ms=max(old.largest_lease_ms, group.largest_lease_ms),
-        )
-        if not old.closed and (entry is None or roster != old):
+        old = decode(entry.value, Roster) if entry else None
+        if old and (old.closed or old == _roster(old, group, self._cache[PODS])):
+            return
+        # As in production, a write rests on a view of the cluster that is newer than the version it replaces.
+        pods = await self._ask(self._api.list, PODS)
+        group = await self._fetch(GROUPS, GROUP)
+        if not group.deleting and group.uid == GROUP_UID and (roster := _roster(old, group, pods)) != old:
             outcome = await self._store.txn({KEYS.roster: entry and entry.version}, {KEYS.roster: encode(roster)})
             if isinstance(outcome, Committed):
                 self.note(f"writes the roster {[m.uid for m in roster.members]} with a lease of {roster.lease_ms} ms")
 
-    async def _delete_group(self):
-        seconds = await admin.close_elections(self._store, KEYS)
+    async def _delete_group(self, group):
+        seconds = await admin.close_elections(self._store, KEYS, group.largest_lease_ms)
         self.note(f"has closed the elections and waits {seconds} s")
         await asyncio.sleep(seconds)
         self._referee.group_closed()
@@ -173,3 +202,12 @@ class Operator(Machine):
             self._api.put(GROUPS, GROUP, Group("group-2", "", 2000, 2000))
             for name in list(self._api.objects[SLICES]):
                 self._api.put(SLICES, name, None)
+
+
+def _roster(old, group, pods):
+    return Roster(
+        members=tuple(Member(uid=pod.id.uid, name=pod.id.name) for pod in pods.values() if not pod.finished),
+        lease_ms=group.lease_ms,
+        largest_lease_ms=group.largest_lease_ms,
+        token_floor=old.token_floor if old else group.status.token,
+    )

@@ -4,11 +4,13 @@ from contextlib import contextmanager
 
 from tenure.election.records import Member as Enrolled
 from tenure.election.records import Roster, encode
+from tenure.raft import plan, wire
 from tenure.raft.machine import Txn
-from tenure.store.base import Committed
+from tenure.store.base import Committed, Entry
 from tests.simulation import members
 from tests.simulation.client import History
-from tests.simulation.ensemble import Ensemble, NotLeader
+from tests.simulation.ensemble import Ensemble
+from tests.simulation.system import CALM, Plan, System
 from tests.simulation.world import World
 
 KEY = History.FOLDER + "x"
@@ -20,6 +22,21 @@ def stage(seed, nodes=3):
     with World(seed) as world:
         yield (scene := Stage(world, nodes))
         scene.history.check()
+
+
+@contextmanager
+def routed_group(seed, lease_ms=1000):
+    """A whole system with three members and a routed leader. Gives the world, the system and both operators."""
+    with World(seed) as world:
+        plan = Plan.of(seed, **CALM, nodes=1, members=3, customers=0, longest_stop=0.01, lease_ms=lease_ms)
+        system = System(world, plan)
+        world.expect("the first route", system.is_routed, within=10)
+        world.run(0.5)
+        yield world, system, *system.operators
+        for operator in system.operators:
+            operator.deaf.clear()
+            operator.start()
+        world.expect("routing to converge", lambda: system.is_deleted() or system.is_routed(), within=8)
 
 
 def sent(kind, by=None, to=None, **fields):
@@ -37,8 +54,10 @@ class Stage:
         self.world = world
         self.ensemble = Ensemble(world, nodes)
         self.history = History(self.ensemble)
-        self.nodes = list(self.ensemble.nodes)
+        self.nodes = self.ensemble.nodes
         self.run, self.hold, self.record = world.run, world.network.hold, world.network.record
+        self.founding = plan.next_step(*self._survey(nodes), None).step.founding
+        self.resize(nodes)
         self.make_leader(self.nodes[0])
         self.write(self.nodes[0], b"old")
         self.run(0.2)
@@ -61,23 +80,24 @@ class Stage:
             self.new_leader(instead_of=leader)
 
     def transfer(self, leader, to):
-        leader.call(lambda raft, now: raft.transfer(now, to.id))
+        leader.do(leader.administer, wire.Transfer(leader.name, leader.id, self.ensemble.cluster, to.id))
 
-    def change_members(self, leader, wanted, steps):
-        """Takes that many steps toward `wanted`, each as soon as the leader accepts it."""
-        self.ensemble.wanted = wanted
-        goal = self.world.counts["membership changes"] + steps
+    def resize(self, size, until=None):
+        """Gives the operator's orders, each as soon as it can be given."""
+        self.ensemble.deploy(max(size, len(self.nodes)))
         for _ in range(1000):
-            if self.world.counts["membership changes"] >= goal:
+            step = plan.next_step(*self._survey(size), self.founding).step
+            if isinstance(step, wire.Order):
+                (node := self.ensemble.named(step.at)).do(node.administer, step)
+            if step == plan.Settled() or self.run(0.002, until):
                 return
-            self.ensemble.change_a_member(leader)
-            self.run(0.002, until=lambda: self.world.counts["membership changes"] >= goal)
-        self.require(False, "the membership did not change")
+        self.require(False, "the membership did not settle")
 
-    def blank_node(self):
-        self.nodes.append(node := self.ensemble.add_node())
-        node.start()
-        return node
+    def _survey(self, size):
+        statuses = []
+        for node in self.nodes:
+            node.do(node.administer, None, statuses.append)
+        return [node.name for node in self.nodes[:size]], statuses
 
     def cut(self, some, others):
         self.world.note("scenario", f"cuts {[node.name for node in some]} from {[node.name for node in others]}")
@@ -98,30 +118,30 @@ class Stage:
         seen.stop()
 
     def begin_write(self, node, value):
-        """Returns the list that will hold the outcome."""
-        operation, outcomes = self.history.begin(f"at {node.name}", writes={KEY: value}), []
+        """Returns the record of it in the history."""
+        operation = self.history.begin(f"at {node.name}", writes={KEY: value})
 
-        def answer(outcome):
-            self.history.end_write(operation, outcome)
-            outcomes.append(outcome)
+        def answer(reply):
+            if isinstance(reply, wire.Done):
+                self.history.end_write(operation, Committed({KEY: reply.version}))
 
-        node.do(node.write, Txn({}, {KEY: value}, []), answer)
-        return outcomes
+        node.request(wire.Propose(1, Txn({}, {KEY: value}, [])), answer)
+        return operation
 
     def write(self, node, value):
-        outcomes = self.begin_write(node, value)
-        self.wait(f"{node.name} to commit {value}", lambda: outcomes and isinstance(outcomes[0], Committed))
+        operation = self.begin_write(node, value)
+        self.wait(f"{node.name} to commit {value}", lambda: operation.ended <= self.world.now)
 
     def read(self, node, values=None):
         """Returns the list that will hold the value, if the node serves one."""
         operation, values = self.history.begin(f"at {node.name}"), [] if values is None else values
 
-        def answer(entry):
-            if not isinstance(entry, NotLeader):
-                self.history.end_read(operation, KEY, entry)
-                values.append(entry and entry.value)
+        def answer(reply):
+            if isinstance(reply, wire.Value):
+                self.history.end_read(operation, KEY, reply.item and Entry(KEY, *reply.item))
+                values.append(reply.item and reply.item[0])
 
-        node.do(node.read, KEY, answer)
+        node.request(wire.Get(1, KEY), answer)
         return values
 
     def replace_leader(self, old):
@@ -138,8 +158,7 @@ class Stage:
     def leading_member(self):
         """A member pod that has won the group's election."""
         roster = encode(Roster(members=(Enrolled(uid="m", name="m"),)))
-        leader = self.new_leader()
-        leader.do(leader.write, Txn({}, {members.KEYS.roster: roster}, []), lambda _: None)
+        self.new_leader().request(wire.Propose(1, Txn({}, {members.KEYS.roster: roster}, [])), lambda _: None)
         member = members.Member(members.Referee(self.world), self.ensemble, "m", "m")
         member.start()
         self.wait("the member to lead", member.token, within=5)

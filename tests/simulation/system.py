@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from tenure.controller.groups.routing import PodId, Route
 from tenure.names import FOLLOWER, LEADER
 from tenure.raft import leader as raft_leader
-from tests.simulation.api_server import PODS, SLICES, ApiServer
+from tenure.raft import log as raft_log
+from tests.simulation.api_server import ENSEMBLES, GROUP, PODS, SLICES, ApiServer
 from tests.simulation.client import Customer, History
 from tests.simulation.ensemble import Ensemble
 from tests.simulation.faults import FAULTS, LEASES_MS, Faults
@@ -43,7 +44,7 @@ class Plan:
     straggling: float
     disk_latency: float
     watch_lag: float
-    compaction: float
+    compact_bytes: int
     dawdling: float
     message_size: int
     stale_reads: bool
@@ -70,7 +71,7 @@ class Plan:
             "straggling": rng.choice([0, 0.01, 0.1]),
             "disk_latency": rng.choice([0.0005, 0.005, 0.05]),
             "watch_lag": rng.choice([0.002, 0.05, 1.0]),
-            "compaction": rng.choice([0, 0.02, 0.3]),
+            "compact_bytes": rng.choice([1, 8000, 1_000_000]),
             "dawdling": rng.choice([0, 0.5]),
             "message_size": rng.choice([1, 4, 1024]),
             "stale_reads": rng.random() < 0.3,
@@ -91,15 +92,16 @@ class System:
         self.world, self.plan = world, plan
         world.note("plan", str(plan))
         world.tune(raft_leader, MAX_APPEND_ENTRIES=plan.message_size, SNAPSHOT_PIECE=256 * plan.message_size)
+        world.tune(raft_log, COMPACT_BYTES=plan.compact_bytes)
         # Tokens need a roughly right wall clock only if records are lost.
-        self.largest_wall_error = 0.3 if "lose_records" in plan.rates else 36_000.0
-        self.deleted = False
+        self.largest_wall_error = 0.3 if {"lose_records", "lose_most_disks"} & plan.rates.keys() else 36_000.0
+        self.deleted = self.ruined = False
         self.ensemble = Ensemble(world, plan.nodes)
-        self.ensemble.compaction, self.ensemble.dawdling = plan.compaction, plan.dawdling
+        self.ensemble.dawdling = plan.dawdling
         self.ensemble.on_applied.append(self._applied)
         self.history = History(self.ensemble)
         self.referee = Referee(world)
-        self.api = ApiServer(world, plan.lease_ms)
+        self.api = ApiServer(self.ensemble, plan.lease_ms)
         self.operators = [Operator(self.api, self.ensemble, self.referee, f"operator{n}") for n in (1, 2)]
         self.customers = [
             Customer(self.ensemble, self.history, f"client{n}", world.span(0.1, 1.0)) for n in range(plan.customers)
@@ -110,7 +112,6 @@ class System:
         for machine in world.machines:
             machine.clock.set_rate(world.random.choice([SLOWEST, FASTEST, 1.0]))
             machine.start()
-        self._steer_membership()
 
     def add_pod(self, name):
         uid = f"{name}.{len(self.referee.members)}"
@@ -136,6 +137,9 @@ class System:
         self._set_weather()
         self._expect_progress()
         self.history.check()
+        reported = any(operator.reports_loss_of for operator in self.operators)
+        world.check(self.ruined or not reported, "P5", "a majority's disks were reported lost, and were not")
+        world.run(0)
 
     def _set_weather(self, latency=0.001, loss=0, duplication=0, straggling=0, disk_latency=0.002, watch_lag=0.002):
         network = self.world.network
@@ -144,11 +148,16 @@ class System:
         for operator in self.operators:
             operator.watch_lag = watch_lag
 
-    def _steer_membership(self):
-        for node in self.ensemble.nodes:
-            if node.process and node.raft.leading and self.ensemble.next_members(node.raft.log.members):
-                self.ensemble.change_a_member(node)
-        self.world.after(self.world.span(0.005, 0.3), self._steer_membership)
+    def ruin(self):
+        self.ruined, self.history.void_from = True, self.world.now
+        self.world.after(max(LEASES_MS) / 1000 + 1, self._agree_to_a_recovery)
+
+    def _agree_to_a_recovery(self):
+        resource = self.api.ensemble
+        if resource.recover != resource.founding.cluster in [operator.reports_loss_of for operator in self.operators]:
+            self.world.note("person", "agrees to a recovery")
+            self.api.edit(ENSEMBLES, GROUP, recover=resource.founding.cluster)
+        self.world.after(0.3, self._agree_to_a_recovery)
 
     def _applied(self, data, changed):
         if FENCED in changed and (item := data.get(FENCED)):
@@ -157,11 +166,11 @@ class System:
     # Progress
 
     def _expect_progress(self):
-        healed_at = self.world.now
-        self._await("a Raft leader with the wanted members", self.ensemble.converged)
+        healed_at, size = self.world.now, self.api.ensemble.replicas
+        self._await("a Raft leader with the wanted members", lambda: self.ensemble.has_converged_on(size))
         self._await("each client to write, and to read each key", lambda: self._clients_are_served(healed_at))
         if self.deleted:
-            self._await("the group's deletion", lambda: self.api.group.uid != GROUP_UID)
+            self._await("the group's deletion", self.is_deleted)
             self.world.run(STRAGGLERS)
         else:
             self._await("a leader, with the label, the slices and the status", self.is_routed)
@@ -176,6 +185,9 @@ class System:
         # Reading each key also shows the history whether an acknowledged write was lost.
         read = all(any(client.last_read[key] > since for client in self.customers) for key in Customer.KEYS)
         return not self.customers or (read and any(client.last_commit > since for client in self.customers))
+
+    def is_deleted(self):
+        return self.api.group.uid != GROUP_UID
 
     def is_routed(self):
         if not (leader := self.referee.leader()):

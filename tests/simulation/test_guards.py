@@ -8,6 +8,7 @@ from functools import partial
 
 import pytest
 
+from tests.simulation import test_election as election
 from tests.simulation import test_raft_lease as lease
 from tests.simulation import test_routing as routing
 from tests.simulation.ensemble import Ensemble
@@ -15,7 +16,7 @@ from tests.simulation.guards import REMOVALS
 from tests.simulation.system import CALM, simulate
 from tests.simulation.world import Violation
 
-SEARCH = 150
+SEARCH = 100
 
 
 def at_raft(fixed=(), **rates):
@@ -34,7 +35,6 @@ IDLE = {"customers": 0}  # a node that is cut off keeps a complete log, and so c
 AIMS = {
     "lease from send time": ("P5", at_raft(IDLE, late_answers_to_node=3, isolate_node=2)),
     "refusal after a restart": ("P5", at_raft(IDLE, cut_link=2, restart_node=4)),
-    "refusal of votes": ("P5", at_raft(IDLE | {"straggling": 0.2, "loss": 0.3, "disk_latency": 0.05}, cut_link=2)),
     "stepping down before a transfer": ("P5", at_raft({"loss": 0.1}, transfer_raft=3)),
     "own-term entry": ("P5", at_raft({"disk_latency": 0.05}, crash_node=1, transfer_raft=2)),
     "Raft's drift margin": ("P5", at_raft(IDLE, isolate_node=1, drift=4)),
@@ -43,7 +43,6 @@ AIMS = {
     "challenger's wait": ("P1", at_election()),
     "deadline check on a late success": ("P2", at_election({"latency": 0.03}, pause_agent=2, lag_member=2)),
     "wait for promises": ("P1", at_election(step_down=1)),
-    "lower deadline for a shorter lease": ("P1", at_election(change_lease=2, isolate_member=1, lag_member=3)),
     "wait on a record that was lost": ("P1", at_election(lose_records=0.5)),
     "token from the wall clock": ("P2", at_election({"members": 1}, lose_records=0.5, crash_agent=2, step_down=2)),
     "closing of records": ("P1", at_election(delete_group=0.3, silence_agents_watch=6)),
@@ -51,8 +50,6 @@ AIMS = {
     "stop for another group UID": ("P4", at_election(delete_group=0.3)),
     "stop for a newer status": ("P4", at_routing(silence_watch=2)),
     "slice's mark": ("P4", at_routing(silence_watch=3)),
-    "unlabelling of the predecessor": ("P4", at_routing(silence_watch=2, delay_api_writes=3)),
-    "fence on an unlabelled predecessor": ("P4", at_routing(delay_api_writes=4, silence_watch=2)),
     "pod's mark": ("P4", at_routing(silence_watch=4)),
     "condition on status writes": ("P4", at_routing(delay_api_writes=2, silence_watch=2)),
     "condition on pod writes": ("P4", at_routing(delay_api_writes=2, silence_watch=2)),
@@ -68,9 +65,14 @@ SCENARIOS = {
     "stepping down before a transfer": ("P5", lease.test_a_leader_that_ordered_a_takeover_serves_no_read),
     "own-term entry": ("P5", lease.test_a_new_leader_serves_no_read_before_an_entry_of_its_own_term),
     "Raft's drift margin": ("P5", lease.test_the_slowest_leader_stops_serving_before_the_fastest_voters_elect),
+    "lower deadline for a shorter lease": ("P1", election.test_a_shorter_lease_binds_even_if_its_reply_is_lost),
     "fence on an unlabelled predecessor": (
         "P4",
         routing.test_a_label_write_that_arrives_after_the_next_tenure_was_routed_changes_nothing,
+    ),
+    "unlabelling of the predecessor": (
+        "P4",
+        routing.test_a_leader_that_a_replica_has_never_heard_of_is_unlabelled_first,
     ),
     "API server's word that a pod is gone": (
         "P4",

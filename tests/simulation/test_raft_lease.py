@@ -5,8 +5,10 @@ import sys
 
 import pytest
 
+from tenure.raft import log as raft_log
 from tenure.raft.messages import Appended, RequestVote, TakeOver, Vote
 from tenure.raft.timing import DRIFT_MARGIN, ELECTION_TIMEOUT
+from tenure.raft.wire import ChangeMembers
 from tests.simulation.stage import sent, stage
 from tests.simulation.world import FASTEST, SLOWEST
 
@@ -112,9 +114,9 @@ def test_an_order_to_take_over_that_comes_too_late_unseats_nobody(seed, terms_si
 @each_seed
 def test_the_lease_needs_a_majority_of_the_grown_cluster(seed):
     with stage(seed) as s:
-        a, b, c = s.nodes
-        d, e, began = s.blank_node(), s.blank_node(), s.world.now
-        s.change_members(a, [a, b, c, d, e], steps=4)
+        began = s.world.now
+        s.resize(5)
+        a, b, c, d, e = s.nodes
         s.require(s.world.now - began < LEASE and len(a.raft.voters) == 5, "it did not grow within one lease")
         s.run(0.005)
         s.cut([a, b], [c, d, e])  # A keeps a majority of the three that it began with
@@ -124,9 +126,9 @@ def test_the_lease_needs_a_majority_of_the_grown_cluster(seed):
 @each_seed
 def test_a_learner_gives_no_lease(seed):
     with stage(seed) as s:
-        a, b, c = s.nodes
-        d = s.blank_node()
-        s.change_members(a, [a, b, c, d], steps=1)
+        s.resize(4, until=lambda: len(s.ensemble.members) == 4)
+        a, b, c, d = s.nodes
+        s.require(d.id not in a.raft.voters, "D is no learner")
         s.cut([a, d], [b, c])
         s.after_next(sent(Appended, by=d))
         s.replace_leader(a)
@@ -140,10 +142,10 @@ def test_a_removed_node_gives_no_lease(seed):
         s.run(LEASE)
         answer = s.hold(sent(Appended, by=d))
         s.wait("D to answer a heartbeat", lambda: answer.parcels)
-        s.ensemble.wanted = [a, b, c]
-        s.ensemble.change_a_member(a)
+        log = a.raft.log
+        a.do(a.administer, ChangeMembers(a.name, a.id, s.ensemble.cluster, log.members[:3], log.members_index))
         answer.deliver()
-        s.require(a.raft.voters == {"A", "B", "C"}, "A did not remove D")
+        s.require(a.raft.voters == {a.id, b.id, c.id}, "A did not remove D")
         s.require(not a.has_lease(), "A counts D toward a majority of A, B and C")
 
 
@@ -179,8 +181,8 @@ def test_a_new_leader_serves_no_read_before_an_entry_of_its_own_term(seed):
         served = s.read(leader)
         s.run(0.1)
         voter.stall_disk(False)
-        s.wait("the read", lambda: served)
-        s.require(served == [b"new"], f"the new leader served {served}")
+        s.wait("its entry to commit", lambda: leader.raft.serving)
+        s.require(set(served + s.read(leader)) == {b"new"}, f"the new leader served {served}")
 
 
 @each_seed
@@ -271,7 +273,7 @@ def test_renewals_go_on_when_the_leaders_disk_fails(seed, mishap):
 def crashed_at_write(number, seed, everyone):
     """Power fails as that write is issued, in a run with elections and compaction. False if it has fewer writes."""
     with stage(seed) as s:
-        s.ensemble.compaction = 0.3
+        s.world.tune(raft_log, COMPACT_BYTES=1)
         first = sum(node.raft.log.writes_made for node in s.nodes)
 
         def reached():

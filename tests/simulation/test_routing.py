@@ -1,30 +1,15 @@
 """Routing by two operator replicas that are out of step, in cases too narrow for random faults to meet often."""
 
-from contextlib import contextmanager
-
 import pytest
 
 from tenure.controller.groups.routing import PodId
 from tests.simulation.api_server import GROUPS, PODS, Group
-from tests.simulation.members import ELECTION
-from tests.simulation.system import CALM, Plan, System
-from tests.simulation.world import World
+from tests.simulation.members import ELECTION, KEYS
+from tests.simulation.stage import routed_group
 
+RECORD = KEYS.record(ELECTION)
 SEEDS = range(4)
 each_seed = pytest.mark.parametrize("seed", SEEDS)
-
-
-@contextmanager
-def routed_group(seed):
-    with World(seed) as world:
-        system = System(world, Plan.of(seed, **CALM | {"nodes": 1, "members": 3, "customers": 0, "longest_stop": 0.01}))
-        world.expect("the first route", system.is_routed, within=10)
-        world.run(0.5)
-        yield world, system, *system.operators
-        for operator in system.operators:
-            operator.deaf.clear()
-            operator.start()
-        world.expect("routing to converge", system.is_routed, within=5)
 
 
 def follower(system):
@@ -47,7 +32,10 @@ def test_a_label_write_that_arrives_after_the_next_tenure_was_routed_changes_not
         late.stop()
         one.crash()
         hand_over(system, to=first)
+        one.deaf.add(PODS)  # or it might finish the old route before it hears of the new
         one.start()
+        world.run(0.5)
+        one.deaf.clear()
         world.expect("the next route", system.is_routed, within=3)
         late.deliver()
         world.check(system.is_routed(), "P4", "the late write changed the route")
@@ -57,14 +45,14 @@ def test_a_label_write_that_arrives_after_the_next_tenure_was_routed_changes_not
 def test_a_leader_that_a_replica_has_never_heard_of_is_unlabelled_first(seed):
     with routed_group(seed) as (world, system, one, two):
         first = system.referee.leader()
-        two.deaf |= {PODS, GROUPS, ELECTION}
+        two.deaf |= {PODS, GROUPS, RECORD}
         system.add_pod("newcomer")
         world.run(1.5)
         hand_over(system, to=system.members[-1])
         world.expect("the newcomer's route", system.is_routed, within=3)
         one.crash()
         hand_over(system, to=first)
-        two.deaf.remove(ELECTION)
+        two.deaf.remove(RECORD)
         world.expect("the other replica to route", system.is_routed, within=3)
 
 
@@ -72,7 +60,7 @@ def test_a_leader_that_a_replica_has_never_heard_of_is_unlabelled_first(seed):
 def test_a_replica_that_is_behind_does_not_take_the_new_leader_for_an_impostor(seed):
     with routed_group(seed) as (world, system, _, two):
         successor = follower(system)
-        two.deaf |= {GROUPS, ELECTION}
+        two.deaf |= {GROUPS, RECORD}
         status = world.network.hold(lambda _, target, answer: target is two and isinstance(answer, Group))
         system.api.forge_label(PodId(successor.pod_name, successor.uid), None)
         world.expect("the replica to read the group before it repairs", lambda: status.parcels, within=1)

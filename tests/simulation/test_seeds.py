@@ -21,7 +21,7 @@ MUST_HAPPEN = [
     "lease reads",
     "membership changes",
     "operations linearized",
-    "other reads",
+    "quorum reads",
     "promises",
     "snapshots installed",
     "tenures",

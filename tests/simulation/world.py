@@ -64,7 +64,7 @@ class World:
             error.add_note(self.tell(last=60))
 
     def tune(self, module, **constants):
-        """Changes sizes for this run, so that rare paths become common."""
+        """Replaces names in a production module for this run."""
         self._exit.enter_context(mock.patch.multiple(module, **constants))
 
     def after(self, delay, action, *args):
@@ -225,8 +225,7 @@ class Process(asyncio.AbstractEventLoop):
         backlog, self._backlog = self._backlog, []
         if self._world.chance(0.5):
             self._world.random.shuffle(backlog)
-        for action, args in backlog:
-            self.step(action, *args)
+        self.step(lambda: [action(*args) for action, args in backlog])
 
     def kill(self):
         """Unwinds the coroutines now rather than at some garbage collection. Nothing that they send leaves."""
@@ -256,6 +255,8 @@ class Process(asyncio.AbstractEventLoop):
     def call_soon(self, callback, *args, context=None):
         self._ready.append(handle := asyncio.Handle(callback, args, self, context))
         return handle
+
+    call_soon_threadsafe = call_soon
 
     def call_later(self, delay, callback, *args, context=None):
         return self.call_at(self.time() + delay, callback, *args, context=context)
@@ -306,7 +307,7 @@ class Process(asyncio.AbstractEventLoop):
 
 
 class Network:
-    """Datagrams: weaker than the TCP that production uses, so whatever holds here holds there."""
+    """Datagrams, which may be lost, repeated and reordered: a harder test than the TCP that production uses."""
 
     def __init__(self, world):
         self._world = world
@@ -351,14 +352,17 @@ class Network:
                     return
         if (source, target) in self._cuts or world.chance(self.loss):
             return
-        lag = self.lags.get((source, target), 0.0)
-        world.after(lag + self._delay(), target.do, receive, source, message)
+        world.after(self.delay(source, target), target.do, receive, source, message)
         if not once and world.chance(self.duplication):
             world.after(world.span(self.latency, 3.0), target.do, receive, source, message)
 
-    def _delay(self):
+    def is_cut(self, source, target):
+        return (source, target) in self._cuts
+
+    def delay(self, source, target):
         world = self._world
-        return world.span(0.01, 3.0) if world.chance(self.straggling) else self.latency * (0.2 + world.random.random())
+        own = world.span(0.01, 3.0) if world.chance(self.straggling) else self.latency * (0.2 + world.random.random())
+        return own + self.lags.get((source, target), 0.0)
 
 
 class Held:

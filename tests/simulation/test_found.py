@@ -1,0 +1,48 @@
+"""Failures that the simulator found. A seed moves with every change to the code, so each is kept as its story."""
+
+import pytest
+
+from tenure.raft.machine import Purge
+from tenure.raft.messages import Append, Installed, Member
+from tenure.raft.wire import ChangeMembers, Propose
+from tests.simulation.api_server import GROUP, GROUPS
+from tests.simulation.members import KEYS
+from tests.simulation.stage import routed_group, sent, stage
+
+
+def test_entries_that_are_lost_while_a_snapshot_is_being_confirmed_are_sent_again():
+    with stage(0) as s:
+        a = s.nodes[0]
+        confirmations = s.hold(sent(Installed))
+        s.resize(4, until=lambda: confirmations.parcels)
+        d = s.nodes[3]
+        lost = s.hold(sent(Append, to=d))
+        s.run(0.05)
+        for number in range(8):
+            s.write(a, b"%d" % number)
+        lost.stop()
+        confirmations.stop()
+        confirmations.deliver()
+        s.wait("D to catch up", lambda: d.raft.applied == a.raft.applied)
+
+
+def test_a_disk_that_is_lost_halfway_through_shrinking_is_replaced():
+    with stage(0, nodes=5) as s:
+        a, b, _, _, e = s.nodes
+        remaining = tuple(member for member in a.raft.log.members if member != Member(e.id, e.name))
+        a.do(a.administer, ChangeMembers(a.name, a.id, s.ensemble.cluster, remaining, a.raft.log.members_index))
+        b.wipe()
+        b.start()
+        s.run(1)
+        s.resize(3)
+        s.require(a.raft.voters == {node.id for node in s.nodes[:3]}, "other nodes vote than the three that are wanted")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_deleting_a_group_whose_keys_were_just_lost_still_waits_for_its_leader(seed):
+    with routed_group(seed, lease_ms=3000) as (world, system, *_):
+        (node,) = system.ensemble.nodes
+        world.network.split([system.referee.leader()], [node])
+        system.api.edit(GROUPS, GROUP, deleting=True)
+        node.request(Propose(1, Purge(KEYS.prefix)), lambda _: None)
+        world.expect("the deletion", system.is_deleted, within=5)
