@@ -59,9 +59,16 @@ class Plan:
 
 
 def next_step(
-    wanted: Sequence[str], statuses: Sequence[NodeStatus], founding: Founding | None, recover: bool = False
+    wanted: Sequence[str],
+    statuses: Sequence[NodeStatus],
+    founding: Founding | None,
+    recover: bool = False,
+    running: Sequence[str] = (),
 ) -> Plan:
-    """`recover` is a person's consent to a rollback. It counts only if the step would be Lost."""
+    """`running` has the address of every node that exists, wanted or not.
+
+    `recover` is a person's consent to a rollback. It counts only if the step would be Lost.
+    """
     at = {status.address: status for status in statuses}
     ours = [status for status in statuses if founding and status.cluster == founding.cluster]
     leader = max((status for status in ours if status.serving), key=lambda status: status.term, default=None)
@@ -70,7 +77,7 @@ def next_step(
     if founding is None:
         step, message = _found(wanted, at)
     elif leader is None:
-        step, message = _without_leader(wanted, at, founding, members, recover)
+        step, message = _without_leader([*wanted, *running], at, founding, members, recover)
     else:
         step, message = _with_leader(wanted, at, founding, leader)
     addresses = [*wanted, *(member.address for member in members), *at]
@@ -124,7 +131,7 @@ def _found(wanted: Sequence[str], at: dict[str, NodeStatus]) -> tuple[Step, str]
 
 
 def _without_leader(
-    wanted: Sequence[str], at: dict[str, NodeStatus], founding: Founding, members: tuple[Member, ...], recover: bool
+    known: Sequence[str], at: dict[str, NodeStatus], founding: Founding, members: tuple[Member, ...], recover: bool
 ) -> tuple[Step, str]:
     for founder in founding.members:
         status = at.get(founder.address)
@@ -138,7 +145,7 @@ def _without_leader(
     voters = [member for member in members if member.voter]
     gone = [voter.address for voter in voters if voter.address in at and at[voter.address].id != voter.id]
     # Every node must have its say before data is given up: a silent one may know of a later membership.
-    if silent := sorted({*wanted, *(voter.address for voter in voters)} - at.keys()):
+    if silent := sorted({*known, *(voter.address for voter in voters)} - at.keys()):
         wiped = f"; the data of {_names(gone)} is gone" if gone else ""
         return Wait(), f"no leader: no answer from {_names(silent)}{wiped}"
     if 2 * (len(voters) - len(gone)) > len(voters):
@@ -191,7 +198,8 @@ def _with_leader(
         if member.address not in wanted or any(learner.address == member.address for learner in fit):
             return change(member, None, "removing the lost disk of")
     # An even number of voters survives no more failures than one fewer, so it is only passed through.
-    if len(fit) > len(voters) % 2 or (fit and len(voters) + 1 == len(wanted)):
+    completes = len(fit) + sum(voter.address in wanted for voter in voters) == len(wanted)
+    if len(fit) > len(voters) % 2 or (fit and completes):
         return change(fit[0], Member(fit[0].id, fit[0].address), "promoting")
 
     answering = {status.id for status in at.values()}

@@ -35,6 +35,8 @@ class _Watch:
 
 
 class RaftStore:
+    linearizable_reads = True
+
     def __init__(self, hosts: str, credentials: Path | None = None) -> None:
         self._seeds = [wire.parse_address(host) for host in hosts.strip().rstrip("/").split(",") if host.strip()]
         if not self._seeds:

@@ -60,7 +60,8 @@ class RaftBackend:
         founding = msgspec.convert(site.bootstrap.dump(), Founding) if site.bootstrap else None
         # The request names the cluster that it ends, so one that is left in place cannot start a second recovery.
         recover = founding is not None and site.annotations.get(RECOVER_ANNOTATION, "").strip() == founding.cluster
-        plan = next_step(wanted, await self._admin.survey(dial), founding, recover=recover)
+        running = [_advertised(site, pod) for pod in site.pods]
+        plan = next_step(wanted, await self._admin.survey(dial), founding, recover, running)
 
         message = plan.message
         reason = "Converging" if plan.leader else "NoQuorum" if founding else "Starting"
