@@ -125,7 +125,7 @@ class RaftCluster:
         return self.nodes[-1]
 
     def _routes(self):
-        return {node.address: node.direct for node in self.nodes if node.running}
+        return {node.address: node.address for node in self.nodes if node.running}
 
     async def survey(self):
         return await self.admin.survey(self._routes())
@@ -143,7 +143,7 @@ class RaftCluster:
         deadline = time.monotonic() + timeout
         while True:
             wanted = [node.address for node in self.nodes[: self.size]]
-            plan = next_step(wanted, await self.survey(), self.founding, recover)
+            plan = next_step(wanted, await self.survey(), self.founding, recover, list(self._routes()))
             if isinstance(plan.step, until):
                 return plan
             if time.monotonic() > deadline:
