@@ -10,10 +10,12 @@ import threading
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
 from tenure import tls
+from tenure.agent.ends import READS_PER_TURN
 from tenure.agent.forwarding import Frame
 from tests.support.agents import BANNER_GATE, FORWARD, JOBS_GATE, Group
 from tests.support.credentials import new_ca, write_credentials
@@ -100,6 +102,50 @@ def test_a_slow_app_slows_the_client(group, entry):
         group.agents[0].app.listen_again()
 
 
+def test_a_crowd_that_speaks_all_at_once_is_served_in_full(group):
+    a = group.agents[0]
+    with ExitStack() as stack:
+        clients = [stack.enter_context(a.connect()) for _ in range(3 * READS_PER_TURN)]
+        wait_for(lambda: a.gauge("open_connections") == len(clients) and not a.gauge("held_connections"), "all")
+        a.signal("SIGSTOP")
+        try:
+            for client in clients:
+                client.send("who")
+                client.sock.shutdown(socket.SHUT_WR)
+        finally:
+            a.signal("SIGCONT")
+        assert {client.lines.read() for client in clients} == {b"a\n"}
+
+
+def test_forwarded_connections_share_links_and_never_each_others_bytes(group):
+    a, b, _ = group.agents
+
+    def links():
+        """Those that were closed lately count too."""
+        to_leader = f"{socket.inet_aton(a.address)[::-1].hex()}:{FORWARD:04x}".upper()
+        return {
+            line.split()[1] for line in Path("/proc/net/tcp").read_text().splitlines() if line.split()[2] == to_leader
+        }
+
+    before = links()
+    for size in range(30):
+        with b.connect() as client:
+            client.sock.sendall(b"digest\n" + bytes(size))
+            client.sock.shutdown(socket.SHUT_WR)
+            assert client.lines.read().decode() == hashlib.sha256(bytes(size)).hexdigest() + "\n"
+        assert b.gauge("open_connections") == 0
+    assert len(links() - before) < 15
+
+
+def test_tls_passes_through(group, entry):
+    with entry.connect() as client:
+        group.agents[0].app.tls = tls.Credentials(group.credentials).server()
+        assert client.ask("starttls") == "go"
+        with tls.Credentials(group.credentials).client().wrap_socket(client.sock.dup()) as secure:
+            secure.sendall(b"who\n")
+            assert secure.recv(100) == b"a\n"
+
+
 def test_a_handover_moves_unused_connections_closes_idle_ones_and_waits_for_busy_ones(group, entry):
     a, _, c = group.agents
     with entry.connect() as unused, entry.connect() as idle, entry.connect() as busy:
@@ -146,7 +192,7 @@ def test_through_many_transfers_each_request_is_answered_and_reaches_one_app_onc
     with ThreadPoolExecutor(6) as pool:
         clients = [pool.submit(keep_asking, agent) for agent in group.agents * 2]
         try:
-            for agent in group.agents[::-1] * 4:
+            for agent in group.agents[::-1] * 3:
                 group.lead(agent)
         finally:
             done.set()

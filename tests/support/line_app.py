@@ -5,6 +5,7 @@
     wait          answers after `listen_again`
     digest        reads to the end of the stream, then answers with the SHA-256 of it
     bye           half-closes, then logs the rest of the stream
+    starttls      goes on inside TLS, with the context `tls`
     flood         sends for ever
     deaf          reads nothing until `listen_again`
     GET ...       answers 200, unless `hung` is set
@@ -21,7 +22,7 @@ import threading
 class LineApp:
     def __init__(self, name, address, port, banner_port):
         self.name, self._address, self._ports = name, address, (port, banner_port)
-        self.heard, self.flooded, self.hung = [], 0, False
+        self.heard, self.flooded, self.hung, self.tls = [], 0, False, None
         self._sockets = set()
         self._go = threading.Event()
 
@@ -73,6 +74,10 @@ class LineApp:
                     sock.sendall(f"{hashlib.file_digest(lines, 'sha256').hexdigest()}\n".encode())
                 case ["bye"]:
                     sock.shutdown(socket.SHUT_WR)
+                case ["starttls"]:
+                    sock.sendall(b"go\n")
+                    self._serve(self.tls.wrap_socket(sock.dup(), server_side=True), self._commands)
+                    return
                 case ["flood"]:
                     while True:
                         self.flooded += sock.send(bytes(65536))

@@ -1,6 +1,7 @@
 """The agent's ports for traffic: one for each gate, and the one that takes forwarded connections."""
 
 import asyncio
+import os
 import resource
 import socket
 import weakref
@@ -20,6 +21,8 @@ from tenure.election.membership import Membership
 from tenure.election.records import decode
 
 BACKLOG = 4096
+# libuv accepts once per listener and turn of the loop, which starves new clients when the turns are long.
+ACCEPTS_PER_TURN = 8
 MAX_STRANGERS = 256  # on the forwarding port, before they have shown a certificate
 SPARE_FILES = 1000  # for everything but the gate's connections
 QUIET = 2.0
@@ -70,6 +73,9 @@ class Listeners:
                 stack.callback(server.close)
                 for sock in server.sockets:
                     keep_alive(sock)
+                    for _ in range(ACCEPTS_PER_TURN - 1):
+                        twin = socket.socket(fileno=os.dup(sock.fileno()))
+                        stack.callback((await loop.create_server(accept, sock=twin, backlog=BACKLOG)).close)
             yield
 
     async def linger(self) -> None:

@@ -202,8 +202,8 @@ def _agent(pod: Pod, injection: Injection) -> dict[str, Any]:
         "resources": spec.agent.resources.dump() if spec.agent.resources else copy.deepcopy(DEFAULT_RESOURCES),
         "volumeMounts": [{"name": VOLUME, "mountPath": CREDENTIALS, "readOnly": True}],
         # The app starts once the API is there. No readiness probe: a member is Ready whoever leads.
-        "startupProbe": {"httpGet": dict(probe), "periodSeconds": 1, "timeoutSeconds": 2, "failureThreshold": 120},
-        "livenessProbe": {"httpGet": dict(probe), "periodSeconds": 10, "timeoutSeconds": 5, "failureThreshold": 3},
+        # No liveness probe: whoever could crowd the status port could then end a tenure.
+        "startupProbe": {"httpGet": probe, "periodSeconds": 1, "timeoutSeconds": 2, "failureThreshold": 120},
         # A signal, because a request that the kubelet can send, anyone can. SIGTERM comes only after the app's exit.
         "lifecycle": {"preStop": {"exec": {"command": ["/bin/sh", "-c", f'read p <{PID_FILE} && kill -USR1 "$p"']}}},
         "securityContext": _security_context(pod),
