@@ -145,9 +145,11 @@ class Operator(Machine):
 
     async def _steer(self, resource):
         founding, wanted = resource.founding, [chr(ord("A") + place) for place in range(resource.replicas)]
-        answers = await asyncio.gather(*(self._order(node, None) for node in self._ensemble.deployed))
+        running = self._ensemble.deployed
+        answers = await asyncio.gather(*(self._order(node, None) for node in running))
         statuses = [status for status in answers if status is not SILENCE]
-        found = plan.next_step(wanted, statuses, founding, bool(founding) and resource.recover == founding.cluster)
+        recover = bool(founding) and resource.recover == founding.cluster
+        found = plan.next_step(wanted, statuses, founding, recover, [node.name for node in running])
         deployed = ord(max(found.keep)) - ord("A") + 1 if found.keep else max(resource.deployed, resource.replicas)
         if found.message != self._said:
             self.note(found.message)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tenure.raft import plan
 from tenure.raft.machine import Purge
 from tenure.raft.messages import Append, Installed, Member
 from tenure.raft.wire import ChangeMembers, Propose
@@ -46,3 +47,12 @@ def test_deleting_a_group_whose_keys_were_just_lost_still_waits_for_its_leader(s
         system.api.edit(GROUPS, GROUP, deleting=True)
         node.request(Propose(1, Purge(KEYS.prefix)), lambda _: None)
         world.expect("the deletion", system.is_deleted, within=5)
+
+
+def test_data_is_not_called_lost_while_nodes_that_are_no_longer_wanted_are_silent():
+    with stage(0) as s:
+        a, statuses = s.nodes[0], []
+        a.wipe()
+        a.start()
+        a.do(a.administer, None, statuses.append)
+        assert plan.next_step(["A"], statuses, s.founding, False, ["A", "B", "C"]).step == plan.Wait()
