@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -187,5 +188,5 @@ def test_nothing_that_is_admitted_crashes_a_handler(world, cluster):
     world.condition("Ready", "True", "shared", of="Ensemble")
     wait_for(lambda: not unreported(), "a status on every object", 60, 0.5)
     for log in cluster.operator_logs().values():
-        lines = log.splitlines()
-        assert not [a for a, b in itertools.pairwise(lines) if world.namespace in a and b.startswith("Traceback")]
+        records = re.split(r"\n(?=\d{4}-\d\d-\d\d )", log)
+        assert not [record for record in records if world.namespace in record and "Traceback" in record]

@@ -1,4 +1,4 @@
-"""Upgrading and removing the chart while groups serve."""
+"""Upgrading the chart, and renewing certificates, while groups serve."""
 
 import time
 from datetime import UTC, datetime
@@ -8,29 +8,17 @@ from cryptography import x509
 
 from tenure import names, tls
 from tenure.controller.certificates import secret_files
-from tests.e2e.support.cluster import OPERATOR_NAMESPACE
 from tests.e2e.support.ensembles import settled, uids
-from tests.e2e.support.kube import Kube
+from tests.e2e.support.release import reinstalling
 from tests.support.waiting import wait_for
 
 pytestmark = [pytest.mark.disruptive, pytest.mark.backends("Raft")]
 
-RELEASE = ("tenure", "--namespace", OPERATOR_NAMESPACE)
-
 
 @pytest.fixture
 def install(cluster, world, tmp_path):
-    """Installs the chart with changes to its present values, which come back after the test."""
-    values = tmp_path / "values.json"
-    values.write_text(cluster.helm("get", "values", *RELEASE, "--output", "json").stdout)
-
-    def install(*changes):
-        flags = ("--install", "--force-conflicts", "--wait", "--values", values, *(f"--set={c}" for c in changes))
-        cluster.helm("upgrade", *RELEASE, "charts/tenure", *flags)
-        cluster.wait_for_operator()
-
-    yield install
-    install()
+    with reinstalling(cluster, tmp_path) as install:
+        yield install
 
 
 def certificate(world):
@@ -72,34 +60,3 @@ def test_an_upgrade_and_the_renewal_of_every_certificate_fail_no_request_and_end
     assert not any(
         c["restartCount"] for s in statuses for c in s["containerStatuses"] + s.get("initContainerStatuses", [])
     )
-
-
-def test_a_limited_operator_lets_a_namespace_go_and_an_uninstall_leaves_groups_serving(world, cluster, install):
-    doomed = Kube(f"{world.namespace}-doomed")
-    doomed.create("Namespace", doomed.namespace)
-    try:
-        install(f"watchNamespaces={{{world.namespace},{doomed.namespace}}}")
-        doomed.create("LeadershipGroup", "app", spec={"ensemble": {"replicas": 1}})
-        first = world.start(replicas=1, ensemble={"replicas": 1})
-        assert doomed.get("LeadershipGroup", "app")["metadata"]["finalizers"]
-    finally:
-        doomed.delete("Namespace", doomed.namespace)
-    load, start = world.load().settled(first.pod), time.time()
-
-    template = world.template(log=False)
-    elsewhere = Kube("default").create("Pod", "a", template["metadata"], dry_run="All", spec=template["spec"])
-    assert "initContainers" not in elsewhere["spec"]
-    account = f"--as=system:serviceaccount:{OPERATOR_NAMESPACE}:tenure"
-    for namespace, answer in ((world.namespace, "yes"), ("default", "no")):
-        asked = cluster.kubectl("auth", "can-i", "get", "secrets", "-n", namespace, account, check=False)
-        assert asked.stdout.strip() == answer
-    wait_for(lambda: not doomed.get("Namespace", doomed.namespace), "the namespace to go", 90, 0.5)
-
-    assert world.kube.get("LeadershipGroup", "app")["metadata"]["finalizers"]
-    cluster.helm("uninstall", *RELEASE, "--wait")
-    assert not world.kube.get("LeadershipGroup", "app")["metadata"].get("finalizers")
-    kinds = "mutatingwebhookconfigurations,clusterroles,clusterrolebindings,roles,secrets,serviceaccounts,jobs"
-    assert cluster.kubectl("get", kinds, "-A", "-l", "app.kubernetes.io/name=tenure", "-oname").stdout == ""
-    wait_for(lambda: not cluster.system.list("Pod"), "the operator's pods to go", 60, 0.2)
-    assert load.settled(first.pod).stop().failures(since=start) == []
-    assert world.leader() == first

@@ -1,0 +1,24 @@
+"""Changing the installed chart for the length of one test."""
+
+import contextlib
+
+from tests.e2e.support.cluster import OPERATOR_NAMESPACE
+
+RELEASE = ("tenure", "--namespace", OPERATOR_NAMESPACE)
+
+
+@contextlib.contextmanager
+def reinstalling(cluster, directory):
+    """Gives a function that installs the chart with changes to its present values, which come back at the end."""
+    values = directory / "values.json"
+    values.write_text(cluster.helm("get", "values", *RELEASE, "--output", "json").stdout)
+
+    def install(*changes):
+        flags = ("--install", "--force-conflicts", "--wait", "--values", values, *(f"--set={c}" for c in changes))
+        cluster.helm("upgrade", *RELEASE, "charts/tenure", *flags)
+        cluster.wait_for_operator()
+
+    try:
+        yield install
+    finally:
+        install()
