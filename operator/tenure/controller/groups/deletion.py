@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from tenure import clock
 from tenure.controller import kinds
 from tenure.controller.frame import Frame
-from tenure.controller.groups import objects
+from tenure.controller.groups import objects, roster
 from tenure.controller.groups.children import ensemble_of
 from tenure.controller.groups.router import Goal, Pass, pods_of
 from tenure.controller.groups.routing import Route
@@ -78,7 +78,7 @@ class Deletion:
         async def close() -> None:
             # The group is gone if the other replica has finished.
             if self._current(group) and self._may_elect(group):
-                wait = await close_elections(self._reachable(), objects.keys_of(group))
+                wait = await close_elections(self._reachable(), objects.keys_of(group), roster.largest_lease_ms(group))
                 self._quiet_at, self._closed = clock.now() + wait, True
 
         if fault := await _attempt(CLOSE_LIMIT, close):
