@@ -7,7 +7,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Coroutine, Sequence
-from contextlib import AsyncExitStack, aclosing, suppress
+from contextlib import AsyncExitStack, ExitStack, aclosing, suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -89,14 +89,13 @@ class LocalGroup:
         return self
 
     def __exit__(self, *_: object) -> None:
-        try:
+        with ExitStack() as last_first:
+            last_first.callback(self._loop.close)
+            last_first.callback(self._thread.join)
+            last_first.callback(self._loop.call_soon_threadsafe, self._loop.stop)
+            last_first.callback(lambda: self._call(self._close()))
             for client in self._clients:
-                client.close()
-            self._call(self._close())
-        finally:
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._thread.join()
-            self._loop.close()
+                last_first.callback(client.close)
 
     def client(self, member: str) -> Client:
         """A new client of that member's agent. It is closed with the group."""

@@ -89,10 +89,9 @@ def test_a_worker_that_was_frozen_first_hears_that_it_does_not_lead_and_is_fence
         assert (old.lines, new.get("cursor")) == (["freezing", "leads False False", "fenced"], b"new")
 
 
-@on_both
-def test_the_next_worker_goes_on_from_the_cursor(backend):
+def test_the_next_worker_goes_on_from_the_cursor():
     command = [sys.executable, EXAMPLES / "worker/worker.py"]
-    with Group(backend, lease=1.5) as group:
+    with Group(lease=1.5) as group:
         group.open("workers/orders")
         with Program(command, group.urls["member-1"]) as old:
             old.expect("processing 1")

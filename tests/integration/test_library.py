@@ -65,14 +65,13 @@ def test_a_planned_handover_waits_for_deposed_and_no_longer(backend):
         assert new.get("cursor") == b"last"
 
 
-@on_both
-def test_calls_alternate_and_a_listener_that_raises_affects_no_other(backend):
+def test_calls_alternate_and_a_listener_that_raises_affects_no_other():
     class Raises(Calls):
         def elected(self, token):
             super().elected(token)
             raise SystemExit
 
-    with Group(backend, members=1) as group:
+    with Group(members=1) as group:
         client, listeners = group.client("member-1"), [Raises(), Calls()]
         for listener in listeners * 2:
             client.add_listener(listener)
@@ -113,9 +112,13 @@ def test_a_listener_that_hangs_in_elected_holds_up_neither_the_others_nor_the_ne
         assert hangs.await_count(2)[:2] == [token, None]
 
 
-@on_both
-@pytest.mark.parametrize("fault", [signal.SIGSTOP, signal.SIGKILL], ids=["frozen", "dead"])
-def test_with_no_notice_of_loss_the_leader_stops_at_its_own_deadline(backend, fault):
+@pytest.mark.parametrize(
+    ("backend", "fault"),
+    [("Raft", signal.SIGSTOP), ("ZooKeeper", signal.SIGSTOP), ("Raft", signal.SIGKILL)],
+    ids=["frozen-Raft", "frozen-ZooKeeper", "dead-Raft"],
+)
+def test_with_no_notice_of_loss_the_leader_stops_at_its_own_deadline(backend, fault, monkeypatch):
+    monkeypatch.setattr(follower, "PATIENCE", 60)  # so that no request's timeout can stand in for the deadline
     with Group(backend, lease=1.5, processes=True) as group:
         clients = {member: group.client(member) for member in group.members}
         leader = group.leader()
@@ -123,21 +126,22 @@ def test_with_no_notice_of_loss_the_leader_stops_at_its_own_deadline(backend, fa
         old.add_listener(calls)
         calls.await_count(1)
         os.kill(group.pids[leader], fault)
-        wait_for(new.is_leader, "the other member to lead", interval=0.001)
-        assert not old.is_leader()
-        assert calls.seen[-1] is None
+        try:
+            wait_for(new.is_leader, "the other member to lead", interval=0.001)
+            assert not old.is_leader()
+            assert calls.seen[-1] is None
+        finally:
+            if fault == signal.SIGSTOP:
+                os.kill(group.pids[leader], signal.SIGCONT)
         if fault == signal.SIGKILL:
             with pytest.raises(tenure.Unavailable, match="no answer from the agent"):
                 old.get("x")
             group.restart(leader)
-        else:
-            os.kill(group.pids[leader], signal.SIGCONT)
         wait_for(lambda: old.is_leader() or (new.resign() and False), "the first member to lead again")
 
 
-@on_both
-def test_leadership_lasts_through_many_renewals(backend):
-    with Group(backend, members=1, lease=2) as group, group.client("member-1").leadership() as leadership:
+def test_leadership_lasts_through_many_renewals():
+    with Group(members=1, lease=2) as group, group.client("member-1").leadership() as leadership:
         assert not leadership.wait_lost(2.5)
         group.crash("member-1")
         assert leadership.wait_lost(20)

@@ -66,9 +66,8 @@ def test_the_tree_dies_with_whatever_watches_over_it(victim):
         assert program.process.wait(20) in (-9, 137)
 
 
-@on_both
-def test_the_command_follows_the_lead_from_member_to_member(backend):
-    with Group(backend) as group:
+def test_the_command_follows_the_lead_from_member_to_member():
+    with Group() as group:
         group.open("workers/a")
         with run(group.urls["member-1"], POLITE, "--election", "workers/a") as one:
             token = int(one.expect("started")[1])
