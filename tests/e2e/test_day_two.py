@@ -1,6 +1,11 @@
 """Running a group: edits, repairs, the command line, and making it again."""
 
 import json
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +14,13 @@ from tests.e2e.support.world import HTTP
 from tests.support.waiting import wait_for
 
 ROLE = names.role_label("main")
+REGISTER = """
+from time import sleep
+from urllib.request import Request, urlopen
+for _ in range(600):
+    urlopen(Request("http://127.0.0.1:4040/v1/elections/jobs/x", method="PUT")).close()
+    sleep(0.1)
+"""
 
 
 def routed_to(world, service):
@@ -16,6 +28,10 @@ def routed_to(world, service):
     wanted = {"kubernetes.io/service-name": service, "endpointslice.kubernetes.io/managed-by": "tenure.dev"}
     slices = [each for each in world.slices.now.values() if wanted.items() <= each["metadata"]["labels"].items()]
     return [endpoint["targetRef"]["name"] for each in slices for endpoint in each.get("endpoints") or ()]
+
+
+def version(body):
+    return int(body["metadata"]["resourceVersion"])
 
 
 def events(world, reason):
@@ -62,13 +78,17 @@ def damage_is_repaired(world, leader):
         wait_for(mended, f"the slice after {harm}", 20, 0.1)
 
     follower = world.labelled(role=names.FOLLOWER)[0]
-    world.expected_violations = (
-        f"P4: {' and '.join(sorted([follower, leader.pod]))} had",
-        f"P4: the label went to {follower}",
-    )
     for pod, wrong, right in ((follower, names.LEADER, names.FOLLOWER), (leader.pod, None, names.LEADER)):
-        world.kube.patch("Pod", pod, metadata={"labels": {ROLE: wrong}})
-        wait_for(lambda p=pod, r=right: world.kube.get("Pod", p)["metadata"]["labels"].get(ROLE) == r, right, 20, 0.1)
+        forged = version(world.kube.patch("Pod", pod, metadata={"labels": {ROLE: wrong}}))
+
+        def repaired(pod=pod, right=right, forged=forged):
+            return version(world.pods.now[pod]) > forged and pod in world.labelled(role=right)
+
+        wait_for(repaired, f"{pod} to be labelled {right} again")
+        # The test's own write is left out of the history, so that P4 is still checked on all of the operator's.
+        for moment in world.pods.moments[:]:
+            if pod in moment.objects and version(moment.objects[pod]) == forged:
+                world.pods.moments.remove(moment)
 
 
 def fields_are_edited(world):
@@ -123,6 +143,36 @@ def commands_transfer_and_show(world, a):
     wait_for(lambda: told() == sorted(tenures), "one Event for each tenure", 20, 0.2)
 
 
+@contextmanager
+def output_of(*command):
+    """The lines that a command has printed so far."""
+    with tempfile.NamedTemporaryFile() as out, subprocess.Popen(command, stdout=out) as process:
+        try:
+            yield lambda: Path(out.name).read_text().split("\n")[:-1]
+        finally:
+            process.kill()
+
+
+def a_watch_shows_an_election_that_an_app_registers(world, pod):
+    with output_of(sys.executable, "-m", "tenure", "status", "-A", "app", "--watch", "-o", "json") as lines:
+
+        def elections():
+            groups = (group for line in lines() for group in json.loads(line)["items"])
+            mine = (group for group in groups if group["namespace"] == world.namespace)
+            return {(e["name"], e.get("leader"), e.get("runtime")) for group in mine for e in group["elections"]}
+
+        wait_for(elections, "the first state", 60, 0.1)
+        with output_of("kubectl", "-n", world.namespace, "exec", pod, "-c", "app", "--", "python3", "-c", REGISTER):
+            wait_for(lambda: ("jobs/x", pod, True) in elections(), "the run-time election", 40, 0.1)
+
+
+def a_leader_that_loses_the_groups_label_loses_its_role(world, leader):
+    world.kube.patch("Pod", leader.pod, metadata={"labels": {names.GROUP_LABEL: None}})
+    successor = world.leader(after=leader)
+    wait_for(lambda: "role" not in str(world.pods.now[leader.pod]["metadata"]["labels"]), "its role labels to go")
+    world.load().settled(successor.pod)
+
+
 @pytest.mark.backends("Raft")
 def test_a_live_group_is_repaired_edited_and_handed_over(world):
     foreign = world.kube.create("Service", "app-leader", spec={"ports": [{"port": 9}]})
@@ -132,7 +182,8 @@ def test_a_live_group_is_repaired_edited_and_handed_over(world):
     fields_are_edited(world)
     assert world.leader() == leader
     commands_transfer_and_show(world, leader)
-    world.load().settled(leader.pod)
+    a_watch_shows_an_election_that_an_app_registers(world, leader.pod)
+    a_leader_that_loses_the_groups_label_loses_its_role(world, world.leader())
 
 
 @pytest.mark.backends("Raft")
