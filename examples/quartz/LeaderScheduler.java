@@ -39,11 +39,15 @@ public class LeaderScheduler {
         public void execute(JobExecutionContext context) {
             // After a long pause, Quartz's threads may wake before the loop below does.
             Term now = term;
-            if (now != null && now.millisLeft() > 0) say("tick " + now.token());
+            if (now != null && now.millisLeft() > 0) {
+                say("tick " + now.token() + " " + context.getScheduledFireTime().getTime());
+            }
         }
     }
 
     public static void main(String[] args) throws Exception {
+        // By default Quartz makes up for the last minute of standby, which the previous leader has already run.
+        System.setProperty("org.quartz.jobStore.misfireThreshold", "500");
         Scheduler scheduler = StdSchedulerFactory.getDefaultScheduler();
         scheduler.scheduleJob(
                 JobBuilder.newJob(Tick.class).build(),

@@ -9,6 +9,7 @@ from contextlib import closing
 
 import pytest
 
+from tenure import clock
 from tests.support.apps import EXAMPLES, Group, Program, on_both
 from tests.support.waiting import wait_for
 
@@ -47,10 +48,13 @@ def test_one_scheduler_runs_at_a_time(backend, name, schedulers):
             first, token = at_work(programs, "tick")
 
             # No notice of loss comes from a frozen agent.
+            frozen_at = clock.unix_ms()
             os.kill(group.pids[first], signal.SIGSTOP)
             second = group.other(first)
             token = at_work({second: programs[second]}, "tick", token)[1]
             assert programs[first].lines[-1] == "deposed"
+            if name == "Quartz":  # it does not make up for its time on standby
+                assert int(programs[second].expect(f"tick {token}")[2]) > frozen_at
             os.kill(group.pids[first], signal.SIGCONT)
 
             programs[second].process.kill()
