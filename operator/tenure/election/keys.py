@@ -6,7 +6,7 @@
         elections/<path>/@record        the lease
         elections/<path>/@tenure        a copy of the record that renewals leave alone
         elections/<path>/@transfer      a request to end one tenure
-        data/<name>                     the application's
+        data/<name>                     the application's; data/@count is how many there are
         jobs/<name>                     checkpoints
 
 Names are percent-encoded, so none can hold the `@` that marks an election's own keys.
