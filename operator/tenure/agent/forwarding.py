@@ -27,6 +27,7 @@ from typing import Protocol
 from tenure import clock
 from tenure.agent.ends import READS_PER_TURN, End, Intake, Owner
 from tenure.agent.settings import PortNumber
+from tenure.election.observers import Observers
 from tenure.election.records import Holder, Value
 
 MAX_DATA = 64 * 1024
@@ -188,6 +189,7 @@ class Pool:
     """This member's idle links, by the process at their other end."""
 
     def __init__(self) -> None:
+        self.freed = Observers()
         self._idle: dict[Link, Holder] = {}
 
     def take(self, leader: Holder) -> Link | None:
@@ -211,6 +213,7 @@ class Pool:
         if len(self._idle) > MAX_IDLE_LINKS:
             del self._idle[oldest := next(iter(self._idle))]
             oldest.reset()
+        self.freed.notify()
 
 
 class _Pooled(Spare):

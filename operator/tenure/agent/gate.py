@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 MAX_HELD = 4096
 MAX_LINKS = 1024  # in each direction; one costs ten times the memory of a plain connection
-MAX_HANDSHAKES = 8  # at once, so that a burst of them cannot delay a renewal
+MAX_HANDSHAKES = 2  # at once: in a burst, waiting for a link to come free is far cheaper than making one
 IDLE = 0.05
 STRANDED = 0.5  # how long the last bytes of an ended tenure may take to arrive over a link
 FIRST_RETRY, LAST_RETRY = 0.02, 0.25
@@ -73,11 +73,13 @@ class Gate:
         self._loop = asyncio.get_running_loop()
         self._links: set[Connection] = set()
         self._handshakes: set[asyncio.Task[None]] = set()
+        self._unlinked: dict[Connection, None] = {}  # waiting only for a link
         self._stranded: dict[Connection, float] = {}
         self._last_ended = 0  # a token whose holder said that it takes no more
         self._tick: asyncio.TimerHandle | None = None
         self._departure = asyncio.Event()
         self._undo = [self.election.subscribe(self._changed), self.election.add_stopper(self._drain)]
+        self._undo.append(shared.pool.freed.subscribe(self._link_next))
 
     def shut(self) -> None:
         for undo in self._undo:
@@ -170,6 +172,7 @@ class Gate:
             del self.connections[connection]
             self._shared.open -= 1
             self.waiting.pop(connection, None)
+            self._unlinked.pop(connection, None)
             self._unlink(connection)
             self._departure.set()
 
@@ -204,7 +207,9 @@ class Gate:
         shared = self._shared
         spare = shared.pool.take(leader)
         if not spare and len(self._handshakes) >= MAX_HANDSHAKES:
+            self._unlinked[connection] = None
             return
+        self._unlinked.pop(connection, None)
         link = spare or Link(shared.intake, partial(shared.pool.retire, leader))
         connection.token, connection.back, link.owner = token, link, connection
         self._links.add(connection)
@@ -214,7 +219,20 @@ class Gate:
         else:
             connection.dial = task = self._loop.create_task(self._dial_leader(connection, link, leader))
             self._handshakes.add(task)
-            task.add_done_callback(self._handshakes.discard)
+            task.add_done_callback(self._handshake_over)
+
+    def _handshake_over(self, task: asyncio.Task[None]) -> None:
+        self._handshakes.discard(task)
+        self._link_next()
+
+    def _link_next(self) -> None:
+        """There may be a link for the connection that has waited longest."""
+        while self._unlinked:
+            connection = next(iter(self._unlinked))
+            if connection.back is None:
+                self._route(connection)
+                return
+            del self._unlinked[connection]
 
     async def _dial_app(self, connection: Connection, app: Socket) -> None:
         try:
