@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 MAX_HELD = 4096
 MAX_LINKS = 1024  # in each direction; one costs ten times the memory of a plain connection
-MAX_HANDSHAKES = 2  # at once: in a burst, waiting for a link to come free is far cheaper than making one
+MAX_HANDSHAKES = 4  # at once: in a burst, waiting for a link to come free is far cheaper than making one
 IDLE = 0.05
 STRANDED = 0.5  # how long the last bytes of an ended tenure may take to arrive over a link
 FIRST_RETRY, LAST_RETRY = 0.02, 0.25
