@@ -7,6 +7,7 @@ Curator's LeaderLatch and Tenure; and whether a tenure at the default lease outl
 import argparse
 import asyncio
 import json
+import logging
 import random
 import statistics
 import tempfile
@@ -16,7 +17,8 @@ from pathlib import Path
 from tenure import tls
 from tenure.store.base import Committed
 from tenure.store.connect import connect
-from tests.support.contenders import KEYS, Contest, write_roster
+from tenure.store.zookeeper_latch import queue
+from tests.support.contenders import KEYS, Contest, curator_classes, write_roster
 from tests.support.relay import Relays
 from tests.support.waiting import eventually
 from tests.support.zookeeper import ZooKeeperCluster, new_chroot
@@ -34,10 +36,12 @@ MIXED = [
 
 
 async def overlap(zk, directory, holder_kind, rival_kind, fault, everyone_ready):
-    """The seconds of overlap, and those of them in which the holder was running."""
+    """The seconds of overlap, and those of them in which the holder was running. None if it lost the lead too soon."""
     chroot, path = new_chroot(), new_chroot()
     store = connect(zk.address(chroot))
-    await write_roster(store, ["holder", "rival"], LEASE, path if "latched" in (holder_kind, rival_kind) else "")
+    latch = path if "latched" in (holder_kind, rival_kind) else ""
+    # A plain member joins the roster last, or it would take over while the other trials' JVMs starve the holder.
+    await write_roster(store, ["holder"] if rival_kind == "tenure" else ["holder", "rival"], LEASE, latch)
     async with Relays([server.port for server in zk.servers]) as relays:
         with Contest(directory / chroot[1:]) as contest:
 
@@ -47,20 +51,20 @@ async def overlap(zk, directory, holder_kind, rival_kind, fault, everyone_ready)
                 return getattr(contest, kind)(name, hosts, path, SESSION)
 
             async def rival_is_in():
-                if rival_kind == "tenure":
-                    return await store.get(KEYS.member("rival"), timeout=30)
-                return (
-                    len(await store.session.run(lambda link: link.call(lambda c: c.get_children_async(path)), 30)) > 1
-                )
+                return rival_kind == "tenure" or len(await store.session.run(lambda link: queue(link, path), 30)) > 1
 
             holder = await contest.leader(start(holder_kind, "holder", relays.hosts))
             rival = start(rival_kind, "rival", zk.hosts)
             await eventually(rival_is_in, "the rival to join", 60, 0.1)
             await everyone_ready.wait()
+            await contest.leader(holder, rival)
+            await write_roster(store, ["holder", "rival"], LEASE, latch)
+            await eventually(lambda: rival_kind != "tenure" or store.get(KEYS.member("rival")), "the rival", 60, 0.1)
             await asyncio.sleep(1 + random.random())
             session = await holder.session() if "forced" in fault else None
             if not holder.leads or rival.beliefs:
-                raise RuntimeError("the holder lost the lead before its fault: the machine is too busy")
+                await store.close()
+                return None
 
             if fault == "freeze":
                 holder.freeze()
@@ -82,10 +86,15 @@ async def overlap(zk, directory, holder_kind, rival_kind, fault, everyone_ready)
 
 async def overlaps(zk, directory, rounds):
     results = {}
+    curator_classes()  # now, since compiling stalls the relays
     for cases in [PEERS, MIXED] * rounds:
         barrier = asyncio.Barrier(len(cases))
         trials = await asyncio.gather(*(overlap(zk, directory, *case, barrier) for case in cases))
-        for (holder, rival, fault), (both, running) in zip(cases, trials, strict=True):
+        for (holder, rival, fault), trial in zip(cases, trials, strict=True):
+            if trial is None:
+                print(f"  no trial of {fault}: {holder} lost the lead before it, so the machine is too busy")
+                continue
+            both, running = trial
             row = results.setdefault(f"{fault}: {holder} holds, {rival} waits", {"both_s": [], "while_running_s": []})
             row["both_s"].append(round(both, 3))
             row["while_running_s"].append(round(running, 3))
@@ -126,15 +135,19 @@ def main():
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--faults", type=int, default=4)
     parser.add_argument("--only", choices=["overlap", "outage"])
+    logging.getLogger("kazoo").setLevel(logging.ERROR)
     options, results = parser.parse_args(), {}
-    with tempfile.TemporaryDirectory() as scratch, ZooKeeperCluster(Path(scratch)) as zk:
+    with tempfile.TemporaryDirectory() as scratch:
         if options.only != "outage":
             print(f"Lease {LEASE:g} s, session {SESSION:g} s, faults of {FAULT:g} s. Seconds of overlap, at worst:")
-            results["overlap"] = asyncio.run(overlaps(zk, Path(scratch), options.rounds))
+            # Patient with each other, so that a dozen JVMs starting at once cause no election.
+            with ZooKeeperCluster(Path(scratch, "patient"), syncLimit=100) as zk:
+                results["overlap"] = asyncio.run(overlaps(zk, Path(scratch), options.rounds))
             for case, row in results["overlap"].items():
                 print(f"  {case:58} {max(row['both_s']):6.3f}  ({max(row['while_running_s']):.3f} while running)")
         if options.only != "overlap":
-            results["outage"] = asyncio.run(outages(zk, Path(scratch), options.faults))
+            with ZooKeeperCluster(Path(scratch, "managed")) as zk:
+                results["outage"] = asyncio.run(outages(zk, Path(scratch), options.faults))
             for fault, row in results["outage"].items():
                 times, kept = row["until_a_write_commits_s"], row["tenure_kept"]
                 print(

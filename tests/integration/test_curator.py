@@ -10,7 +10,7 @@ from tenure.election.admin import request_transfer
 from tenure.store.connect import connect
 from tenure.store.zookeeper_latch import watch_foreign_leader
 from tests.support import zookeeper
-from tests.support.contenders import KEYS, Contest, write_roster
+from tests.support.contenders import KEYS, Contest, curator_classes, write_roster
 from tests.support.relay import Relays
 from tests.support.waiting import eventually
 
@@ -47,6 +47,7 @@ class Fleet:
 
 @pytest.fixture
 async def fleet(tmp_path):
+    curator_classes()  # now, since compiling stalls the relays
     with Contest(tmp_path) as contest, zookeeper.shared().client() as observer:
         fleet = Fleet(contest, observer)
         await write_roster(fleet.store, "abc", LEASE, fleet.latch)

@@ -33,7 +33,7 @@ class Belief(NamedTuple):
 
 
 @functools.cache
-def _curator_classes():
+def curator_classes():
     directory = tempfile.mkdtemp(prefix="tenure-curator-")
     atexit.register(shutil.rmtree, directory, ignore_errors=True)
     subprocess.run(
@@ -126,7 +126,7 @@ class Contest:
     def curator(self, name, hosts, path, session):
         java = "java", "-Xmx48m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-cp"
         return self._start(
-            name, *java, f"{CLASSPATH}:{_curator_classes()}", "Latch", hosts, path, name, int(session * 1000)
+            name, *java, f"{CLASSPATH}:{curator_classes()}", "Latch", hosts, path, name, int(session * 1000)
         )
 
     def kazoo(self, name, hosts, path, session):
@@ -153,7 +153,7 @@ class Contest:
         def found():
             return next((c for c in among or self.contenders if c.leads and c.beliefs[-1].start > since), None)
 
-        return await eventually(found, f"a leader among {[c.name for c in among or self.contenders]}", timeout)
+        return await eventually(found, f"a leader among {[c.name for c in among or self.contenders]}", timeout, 0.05)
 
 
 async def write_roster(store, names, lease=2.0, latch=""):
