@@ -7,9 +7,11 @@ import pytest
 from cryptography import x509
 
 from tenure import names, tls
+from tenure.api.group import Port
 from tenure.controller.certificates import secret_files
 from tests.e2e.support.ensembles import settled, uids
 from tests.e2e.support.release import reinstalling
+from tests.e2e.support.world import HTTP
 from tests.support.waiting import wait_for
 
 pytestmark = [pytest.mark.disruptive, pytest.mark.backends("Raft")]
@@ -34,11 +36,11 @@ def test_an_upgrade_and_the_renewal_of_every_certificate_fail_no_request_and_end
 
     # The same image under its full name is a new one to Kubernetes and to the operator.
     repository = f"docker.io/library/{cluster.image.rpartition(':')[0]}"
-    install(f"image.repository={repository}", "certificateLifetime=30s", f"watchNamespaces={{{world.namespace}}}")
+    install(f"image.repository={repository}", "certificateLifetime=30s")
     settled(world, 3, replacing=nodes)
     assert all(p["spec"]["containers"][0]["image"].startswith(repository) for p in world.ensemble_pods().values())
-    (old_agents,) = (c for c in world.status()["conditions"] if all(name in c["message"] for name in members))
-    assert "old" in old_agents["message"]
+    outdated = world.condition("PodsCurrent", "False", saying="old")["message"]
+    assert all(name in outdated for name in members)
 
     short = wait_for(lambda: (found := certificate(world)) != original and found, "a short certificate", 30, 0.5)
     wait_for(lambda: certificate(world).issuer != original.issuer, "a new CA to sign", 90, 0.5)
@@ -53,9 +55,7 @@ def test_an_upgrade_and_the_renewal_of_every_certificate_fail_no_request_and_end
     world.tenure("transfer", "app", "--to", newcomer)
     assert world.leader(after=first).pod == newcomer
     assert load.settled(newcomer).stop().failures(since=start) == []
-    assert world.tell(
-        first.pod, "/", world.members()[first.pod]["spec"]["initContainers"][-1]["ports"][-1]["containerPort"]
-    )
+    assert newcomer in world.tell(first.pod, "/", Port(**HTTP).gate_number)
     statuses = [pod["status"] for pod in [*world.members().values(), *world.ensemble_pods().values()]]
     assert not any(
         c["restartCount"] for s in statuses for c in s["containerStatuses"] + s.get("initContainerStatuses", [])

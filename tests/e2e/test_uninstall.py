@@ -22,7 +22,7 @@ def test_a_limited_operator_lets_a_namespace_go_and_an_uninstall_leaves_groups_s
     doomed = Kube(f"{world.namespace}-doomed")
     doomed.create("Namespace", doomed.namespace)
     try:
-        install(f"watchNamespaces={{{world.namespace},{doomed.namespace}}}")
+        install(f"watchNamespaces={{default,{world.namespace},{doomed.namespace}}}")
         doomed.create("LeadershipGroup", "app", spec={"ensemble": {"replicas": 1}})
         first = world.start(replicas=1, ensemble={"replicas": 1})
         assert doomed.get("LeadershipGroup", "app")["metadata"]["finalizers"]
@@ -31,10 +31,10 @@ def test_a_limited_operator_lets_a_namespace_go_and_an_uninstall_leaves_groups_s
     load, start = world.load().settled(first.pod), time.time()
 
     template = world.template(log=False)
-    elsewhere = Kube("default").create("Pod", "a", template["metadata"], dry_run="All", spec=template["spec"])
+    elsewhere = Kube("kube-public").create("Pod", "a", template["metadata"], dry_run="All", spec=template["spec"])
     assert "initContainers" not in elsewhere["spec"]
     account = f"--as=system:serviceaccount:{OPERATOR_NAMESPACE}:tenure"
-    for namespace, answer in ((world.namespace, "yes"), ("default", "no")):
+    for namespace, answer in ((world.namespace, "yes"), ("kube-public", "no")):
         asked = cluster.kubectl("auth", "can-i", "get", "secrets", "-n", namespace, account, check=False)
         assert asked.stdout.strip() == answer
     wait_for(lambda: not doomed.get("Namespace", doomed.namespace), "the namespace to go", 90, 0.5)
