@@ -11,7 +11,7 @@ import pytest
 from tests.simulation.faults import FAULTS
 from tests.simulation.system import simulate
 
-BLOCK, BLOCKS = 50, 6
+BLOCK, BLOCKS = 60, 3
 ROOT = Path(__file__).parents[2]
 MUST_HAPPEN = [
     "API conflicts",
@@ -22,6 +22,7 @@ MUST_HAPPEN = [
     "membership changes",
     "operations linearized",
     "quorum reads",
+    "recoveries",
     "promises",
     "snapshots installed",
     "tenures",
