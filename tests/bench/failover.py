@@ -54,6 +54,11 @@ def node_death(world):
     died = quickstart.power_off(cluster, old.node)
     new = wait_for(lambda: [a for a in load.answers(since=died) if a.pod != old.pod], "another pod", 60, 0.25)
     load.stop(wait=False)
+    gap, too = new[0].time - died, store_leader["spec"]["nodeName"] == old.node
+    # A second between a write and the answer is kube-proxy's, and not the election's.
+    writes = " ".join(f"{moment.time - died:.2f}" for moment in world.slices.moments if moment.time > died - 1)
+    what = "node died with the store's leader" if too else "node died"
+    print(f"{world.backend}: {what}; slices written after {writes} s; next answer after {gap:.2f} s", flush=True)
 
     # Without this, each round would restart the same containers, and the kubelet would back off for longer.
     doomed = [(world.kube, pod) for pod in world.pods.now.values()]
@@ -63,7 +68,7 @@ def node_death(world):
             kube.delete("Pod", pod["metadata"]["name"], grace=0)
     cluster.heal(old.node)
     cluster.start(old.node)
-    return new[0].time - died, store_leader["spec"]["nodeName"] == old.node
+    return gap, too
 
 
 def summary(seconds):
@@ -79,8 +84,6 @@ def measure(cluster, backend, starts, deaths):
             print(f"{backend}: first answer after {firsts[-1]:.2f} s", flush=True)
             for _ in range(deaths if start == starts - 1 else 0):
                 gaps.append(node_death(world))
-                also = " with the store's leader" if gaps[-1][1] else ""
-                print(f"{backend}: node died{also}, next answer after {gaps[-1][0]:.2f} s", flush=True)
         except Exception:
             world.save_evidence()
             raise
