@@ -62,6 +62,7 @@ class Access(msgspec.Struct, frozen=True, kw_only=True):
     managed: bool = False  # each group has a credential of its own
     tls: bool = False
     hosts: str = ""  # replaces the servers in the address, so that a correction reaches running pods
+    search: str = ""  # a DNS domain to try first, so that the operator finds the servers that the pods find
 
     def __repr__(self) -> str:
         return f"Access(username={self.username!r})"

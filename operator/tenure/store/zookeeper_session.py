@@ -20,6 +20,7 @@ FIRST_PATIENCE, LONGEST_PATIENCE = 0.3, 5.0  # for a server to accept the sessio
 SHUNNED_FOR = 1.5  # a silent server is left alone for long enough that the others can elect
 SILENCE = 0.1  # a request that waited for less says nothing about its server
 PROBE_AFTER, PROBE_TIMEOUT = 0.6, 0.4  # together no more than the shortest lease
+ELECTION_PAUSE = 0.12
 DNS_PATIENCE = 0.05  # before the addresses known from earlier are used
 FORGET_ZXID_AFTER = 2.0
 WATCH_RETRY = 0.5
@@ -173,7 +174,7 @@ class Session:
                     await link.ended.wait()
 
     async def _connect(self) -> Link:
-        began, patience = clock.now(), FIRST_PATIENCE
+        began, patience, hang_ups = clock.now(), FIRST_PATIENCE, 0
         while True:
             # The zxid keeps reads from going back in time, but a wiped ensemble would refuse it for ever.
             if clock.now() - began > FORGET_ZXID_AFTER:
@@ -186,8 +187,8 @@ class Session:
                 self._unusable = f"the ZooKeeper credentials cannot be used: {error}"
             else:
                 self._unusable = ""
-                for server in await self._candidates():
-                    link = Link(server, access, context)
+                for server in await self._candidates(access.search):
+                    link, tried_at = Link(server, access, context), clock.now()
                     try:
                         if await self._try(link, patience):
                             return link
@@ -195,6 +196,11 @@ class Session:
                         self._silent_at[server] = clock.now()
                         self._faults[server.host, server.port] = "no answer"
                         patience = min(patience * 1.5, LONGEST_PATIENCE)
+                        continue
+                    # A server without a quorum hangs up only after the TLS handshake, which takes CPU that it
+                    # needs for its election. One may just be starting; two mean that there is an election.
+                    if link.answered_at and (hang_ups := hang_ups + 1) > 1:
+                        await asyncio.sleep(min(max(ELECTION_PAUSE, 2 * (clock.now() - tried_at)), 1.0))
             # Quick while a holder can still ride the outage out, then easier on servers that are starting.
             await asyncio.sleep(min(0.025 + (clock.now() - began) / 30, 1.0))
 
@@ -212,10 +218,10 @@ class Session:
             self._faults[link.server.host, link.server.port] = _explain(error)
             return False
 
-    async def _candidates(self) -> list[Server]:
+    async def _candidates(self, search: str) -> list[Server]:
         for host in self._hosts:
             if host not in self._lookups or self._lookups[host].done():
-                self._lookups[host] = asyncio.create_task(self._look_up(host))
+                self._lookups[host] = asyncio.create_task(self._look_up(host, search))
         await asyncio.wait([self._lookups[host] for host in self._hosts], timeout=DNS_PATIENCE)
         servers = [server for host in self._hosts for server in self._addresses.get(host, ())]
         random.shuffle(servers)
@@ -225,13 +231,19 @@ class Session:
         majority, recently = len(servers) // 2 + 1, clock.now() - SHUNNED_FOR
         return servers[:majority] + [s for s in servers[majority:] if self._silent_at.get(s, 0.0) < recently]
 
-    async def _look_up(self, host: Host) -> None:
-        try:
-            found = await asyncio.get_running_loop().getaddrinfo(*host, type=socket.SOCK_STREAM)
-        except OSError:
-            self._faults[host] = "the name does not resolve"  # earlier addresses may still work
-        else:
-            self._addresses[host] = [Server(host[0], str(entry[4][0]), host[1]) for entry in found]
+    async def _look_up(self, host: Host, search: str) -> None:
+        name, port = host
+        for full_name in [f"{name}.{search}", name] if search and _is_relative(name) else [name]:
+            with suppress(OSError, UnicodeError):
+                found = await asyncio.get_running_loop().getaddrinfo(full_name, port, type=socket.SOCK_STREAM)
+                self._addresses[host] = [Server(name, str(entry[4][0]), port) for entry in found]
+                return
+        self._faults[host] = "the name does not resolve"  # earlier addresses may still work
+
+
+def _is_relative(name: str) -> bool:
+    """Such as a Service's name, or a pod's under it."""
+    return name.count(".") < 2 and ":" not in name and name != "localhost"
 
 
 async def _probe(link: Link) -> None:

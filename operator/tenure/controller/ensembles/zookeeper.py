@@ -8,7 +8,7 @@ from typing import Any
 
 from kazoo.security import ACL, ANYONE_ID_UNSAFE, Permissions
 
-from tenure import tls
+from tenure import clock, tls
 from tenure.api.ensemble import Bootstrap, EnsembleSpec
 from tenure.controller.ensembles import zookeeper_server as server
 from tenure.controller.ensembles.backend import CREDENTIALS_DIRECTORY, DATA_DIRECTORY, Observation, Site, service_host
@@ -20,12 +20,16 @@ from tenure.store.zookeeper_link import Link
 
 MARKER_KEY, MARKER = "@layout", b'{"format":1}'
 ASK_TIMEOUT = 2.0
+ASK_PERIOD = 2.0  # each question costs a server a TLS handshake, and most come while it must elect a leader
 LEADER, FOLLOWER, LOOKING, UNREACHABLE = "Leader", "Follower", "Looking", "Unreachable"
 
 _RESOURCES = {"requests": {"cpu": "100m", "memory": "192Mi"}, "limits": {"cpu": "2", "memory": "512Mi"}}
 
 
 class ZooKeeperBackend:
+    def __init__(self) -> None:
+        self._asked: tuple[object, float, dict[str, str]] = None, 0.0, {}
+
     def address(self, namespace: str, name: str, spec: EnsembleSpec) -> str:
         if not spec.external:
             return f"zk://{service_host(namespace, name)}:{server.CLIENT_PORT}"
@@ -34,7 +38,9 @@ class ZooKeeperBackend:
 
     def files(self, site: Site, identity: str) -> Mapping[str, bytes]:
         if site.spec.external:
-            return external_files(site.external_secret, join_hosts(parse_connect(site.spec.external.connect)[0]))
+            hosts = join_hosts(parse_connect(site.spec.external.connect)[0])
+            search = f"{site.namespace}.svc" if identity == tls.OPERATOR else ""
+            return external_files(site.external_secret, hosts, search)
         # A lone server has nobody whose data it could vote away.
         founding = identity == tls.NODE and (site.bootstrap is None or site.spec.replicas == 1)
         return managed_files(site.seed, service_host(site.namespace, site.name), identity, founding=founding)
@@ -69,7 +75,20 @@ class ZooKeeperBackend:
     async def observe(self, site: Site) -> Observation:
         if not isinstance(site.store, ZooKeeperStore):
             raise TypeError("a ZooKeeper ensemble needs a ZooKeeper store")
-        return await (_observe_external(site, site.store) if site.spec.external else _observe_managed(site, site.store))
+        if site.spec.external:
+            return await _observe_external(site, site.store)
+        return await _observe_managed(site, site.store, await self._states(site))
+
+    async def _states(self, site: Site) -> dict[str, str]:
+        """By pod. They are asked again at once if a pod has come, gone or changed its readiness."""
+        pods = {name: (pod["metadata"]["uid"], pod["status"].get("conditions")) for name, pod in site.pods.items()}
+        if self._asked[0] != pods or clock.now() > self._asked[1] + ASK_PERIOD:
+            context = Access.load(site.credentials).ssl_context(site.credentials)
+            wanted, host = [*map(site.pod_name, range(site.spec.replicas))], service_host(site.namespace, site.name)
+            asking = (ask_state(site.pod_ip(pod), server.CLIENT_PORT, context, host) for pod in wanted)
+            states = dict(zip(wanted, await asyncio.gather(*asking), strict=True))
+            self._asked = pods, clock.now(), states
+        return self._asked[2]
 
 
 async def _observe_external(site: Site, store: ZooKeeperStore) -> Observation:
@@ -83,11 +102,7 @@ async def _observe_external(site: Site, store: ZooKeeperStore) -> Observation:
     return Observation(ready=True, settled=True, reason="Serving", message="the external ZooKeeper takes writes")
 
 
-async def _observe_managed(site: Site, store: ZooKeeperStore) -> Observation:
-    context = Access.load(site.credentials).ssl_context(site.credentials)
-    pods, name = [site.pod_name(n) for n in range(site.spec.replicas)], service_host(site.namespace, site.name)
-    states = await asyncio.gather(*(ask_state(site.pod_ip(pod), server.CLIENT_PORT, context, name) for pod in pods))
-    nodes = dict(zip(pods, states, strict=True))
+async def _observe_managed(site: Site, store: ZooKeeperStore, nodes: dict[str, str]) -> Observation:
     leader = next((pod for pod, state in nodes.items() if state == LEADER), None)
     absent = [pod for pod, state in nodes.items() if state not in (LEADER, FOLLOWER)]
 
@@ -106,7 +121,7 @@ async def _observe_managed(site: Site, store: ZooKeeperStore) -> Observation:
         reason, message = "Starting", "waiting for the servers to elect their first leader"
     else:
         reason, message = "NoQuorum", "the servers have no leader"
-        if states.count(LOOKING) > len(pods) // 2:
+        if [*nodes.values()].count(LOOKING) > len(nodes) // 2:
             message += ". If most of them have lost their volumes, delete the Ensemble and make it again"
     return Observation(
         ready=ready,

@@ -35,7 +35,7 @@ def managed_files(seed: bytes, host: str, identity: str, *, founding: bool = Fal
     return {ACCESS_FILE: access.encode(), CA_FILE: servers.cert, KEY_PAIR_FILE: clients.key + clients.cert}
 
 
-def external_files(secret: Mapping[str, bytes], hosts: str) -> dict[str, bytes]:
+def external_files(secret: Mapping[str, bytes], hosts: str, search: str = "") -> dict[str, bytes]:
     """From the user's Secret. Raises ValueError, which never quotes a value."""
     # `echo` and editors end a value with a newline that nobody means.
     given = {key: value for key in SECRET_KEYS if (value := secret.get(key, b"").rstrip(b"\r\n"))}
@@ -54,7 +54,7 @@ def external_files(secret: Mapping[str, bytes], hosts: str) -> dict[str, bytes]:
     flag = flag.strip().lower() or str(tls.CA_FILE in given or tls.CERT_FILE in given).lower()
     if flag not in ("true", "false"):
         raise ValueError("the Secret's tls must be true or false")
-    access = Access(username=username.strip(), password=password, tls=flag == "true", hosts=hosts)
+    access = Access(username=username.strip(), password=password, tls=flag == "true", hosts=hosts, search=search)
     files = {ACCESS_FILE: access.encode()}
     if tls.CA_FILE in given:
         files[CA_FILE] = given[tls.CA_FILE] + b"\n"

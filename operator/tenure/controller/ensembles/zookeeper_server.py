@@ -16,6 +16,7 @@ FOUNDING_FILE = "zookeeper-founding"  # "yes" while a server with no data may vo
 
 # The official image's entry point would write its own configuration, so it is not used. Its JRE is on the PATH.
 # Debian's jar does not name all that it needs for TLS and for logging.
+# Names are cached briefly: pods change address, but each vote waits for a look-up of the server that is down.
 START = r"""
 set -eu
 cd "$RUN_DIR"
@@ -26,7 +27,7 @@ rm -f "$DATA_DIR/initialize"
 if [ "$(cat "$CREDENTIALS_DIR/zookeeper-founding")" = yes ]; then touch "$DATA_DIR/initialize"; fi
 printf '%s\n' "$ZOO_CONFIG" "dataDir=$DATA_DIR" \
   "DigestAuthenticationProvider.superDigest=$(cat "$CREDENTIALS_DIR/zookeeper-superuser")" > zoo.cfg
-printf '%s\n' networkaddress.cache.ttl=0 networkaddress.cache.negative.ttl=0 > java.security
+printf '%s\n' networkaddress.cache.ttl=2 networkaddress.cache.negative.ttl=1 > java.security
 classpath=$(printf '/usr/share/java/%s.jar:' zookeeper netty-codec netty-resolver)/usr/share/java/slf4j-simple.jar
 for lib in /apache-zookeeper-*-bin/lib; do
   if [ -d "$lib" ]; then classpath="$lib/*:/conf"; fi
@@ -59,6 +60,7 @@ def settings(peers: Sequence[str], credentials: str) -> dict[str, object]:
         "initLimit": 50,
         "fastleader.minNotificationInterval": 100,
         "fastleader.maxNotificationInterval": 500,
+        "leader.maxTimeToWaitForEpoch": 1000,  # else a leader whose follower gave up on it waits out initLimit
         "cnxTimeout": 1000,
         "learner.closeSocketAsync": "true",
         "leader.closeSocketAsync": "true",
