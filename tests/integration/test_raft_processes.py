@@ -158,6 +158,14 @@ async def test_writes_and_watches_leave_a_silent_leader_for_a_node_that_the_clie
             assert (await asyncio.wait_for(anext(watch), 30)).version == outcome.versions["k"]
 
 
+async def test_a_certified_client_that_never_greets_is_dropped(tmp_path):
+    async with RaftCluster(tmp_path, size=1, tls=True) as cluster:
+        [node] = cluster.nodes
+        async with Direct(node.address, cluster.credentials(), hello=None) as silent:
+            assert await silent.receive() is None
+        assert "Traceback" not in node.log.read_text()
+
+
 async def test_kill_9_in_a_loop_loses_no_acknowledged_write(tmp_path):
     choose = random.Random(1)
     async with RaftCluster(tmp_path) as cluster, writing(cluster, clients=8) as writers:

@@ -140,19 +140,19 @@ class Server:
             self._admit(link, frame)
             over.set()
 
-        link = None
+        link, connected = Link(on_frame, lambda _: over.set()), False
         try:
             tune(connection)
             async with asyncio.timeout(HANDSHAKE_TIMEOUT):
-                _, link = await loop.connect_accepted_socket(
-                    lambda: Link(on_frame, lambda _: over.set()), connection, ssl=self._context
-                )
+                # With TLS, uvloop returns a protocol of its own from this, not ours.
+                await loop.connect_accepted_socket(lambda: link, connection, ssl=self._context)
+                connected = True
                 await over.wait()
         except OSError as error:
             self.service.counts["bad_handshake"] += 1
             log.debug("a handshake failed: %s", describe(error))
         finally:
-            if link and not over.is_set():
+            if connected and not over.is_set():
                 link.close()
 
     def _admit(self, link: Link, hello: wire.Frame) -> None:
