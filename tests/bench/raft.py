@@ -1,6 +1,6 @@
 """Three Raft nodes beside three of etcd, on one machine, with fsync and without TLS.
 
-    python -m tests.bench.raft [--only reads|writes|failover|idle|memory] [--renewals 1000000]
+    python -m tests.bench.raft [--only reads|writes|failover|idle|memory] [--faults 7] [--renewals 1000000]
 
 Only the failover, idle and memory parts use Tenure's own client. The first two of those have TLS on.
 """
@@ -133,13 +133,13 @@ async def hold_a_lease(cluster, tasks):
     return member.election("main")
 
 
-async def failover(directory, _):
+async def failover(directory, options):
     """From the signal until a write has committed and a watch has seen it. A frozen leader is a silent death."""
     found, tasks = {}, []
     async with RaftCluster(directory, tls=True) as cluster:
         store, election, ended = cluster.store(), await hold_a_lease(cluster, tasks), 0
         async with aclosing(cluster.store().watch("k")) as watch:
-            for fault, times in (("kill", 7), ("freeze", 7), ("terminate", 3)):
+            for fault, times in (("kill", options.faults), ("freeze", options.faults), ("terminate", 2)):
                 gaps = []
                 for _ in range(times):
                     leader, token = await cluster.leader(), await eventually(election.token, "a tenure")
@@ -226,6 +226,7 @@ async def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", choices=parts, action="append")
     parser.add_argument("--renewals", type=int, default=1_000_000)
+    parser.add_argument("--faults", type=int, default=7)
     options, results = parser.parse_args(), {}
     OUT.mkdir(exist_ok=True)
     for name in options.only or parts:

@@ -346,7 +346,8 @@ class Raft:
         if request.term <= me.term:
             self._send(Vote(*self._header(request.sender), granted=False, pre=True))
         elif self._is_up_to_date(request):
-            self._send(Vote(me.cluster, me.node, request.sender, request.term, granted=True, pre=True))
+            # Behind our writes: it must not overtake a vote, or slow disks would have each term abandoned for the next.
+            self._new_held.append(Vote(me.cluster, me.node, request.sender, request.term, granted=True, pre=True))
             theirs = request.last_term, request.last_index, request.sender
             outranked = not self._pre_votes or theirs > (self.log.last_term, self.log.last_index, me.node)
             # Making way avoids a split vote. Only once, since the asker may be unable to hear anyone.

@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass, field
+from zlib import crc32
 
 from tenure.raft.messages import Ballot, Entry, Member, Snapshot, Write
 
@@ -99,7 +100,9 @@ class Log:
 
     @property
     def wants_compaction(self) -> bool:
-        return self._applied_bytes > max(COMPACT_BYTES, len(self.snapshot.data))
+        # A large snapshot holds up a node's disk, so each node picks its own moment and the others commit meanwhile.
+        share = 0.5 + crc32(f"{self._written_ballot.node} {self.snapshot.index}".encode()) / 2**33
+        return self._applied_bytes > share * max(COMPACT_BYTES, len(self.snapshot.data))
 
     def compact(self, index: int, data: bytes) -> None:
         previous = self.snapshot
