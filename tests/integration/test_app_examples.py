@@ -10,7 +10,7 @@ from contextlib import closing
 import pytest
 
 from tenure import clock
-from tests.support.apps import EXAMPLES, Group, Program, on_both
+from tests.support.apps import EXAMPLES, Group, Program, on_both_at_once
 from tests.support.waiting import wait_for
 
 JARS = ":".join(f"/usr/share/java/{name}.jar" for name in ("quartz2", "gson", "slf4j-api", "slf4j-nop"))
@@ -37,7 +37,7 @@ def at_work(programs, start, after=0):
     return wait_for(find, f"{start!r} after token {after}", timeout=60)
 
 
-@on_both
+@on_both_at_once
 @pytest.mark.parametrize("name", ["Quartz", "APScheduler"])
 def test_one_scheduler_runs_at_a_time(backend, name, schedulers):
     command, election = schedulers[name]
@@ -81,7 +81,7 @@ with client.leadership("workers/orders") as leadership:
 """
 
 
-@on_both
+@on_both_at_once
 def test_a_worker_that_was_frozen_first_hears_that_it_does_not_lead_and_is_fenced(backend):
     with Group(backend, lease=1) as group, Program([sys.executable, "-c", WAKES_UP], group.urls["member-1"]) as old:
         old.expect("freezing")
@@ -108,9 +108,9 @@ def test_the_next_worker_goes_on_from_the_cursor():
                 old.expect("deposed", since)
 
 
-@on_both
+@on_both_at_once
 def test_an_outside_database_refuses_the_write_of_a_leader_that_was_frozen(backend, tmp_path):
-    command = [sys.executable, EXAMPLES / "fencing/ledger.py", tmp_path / "ledger.db"]
+    command = [sys.executable, EXAMPLES / "fencing/ledger.py", tmp_path / f"{backend}.db"]
     with Group(backend, lease=1.5) as group:
         leader = group.leader()
         with Program(command, group.urls[leader]) as old, Program(command, group.urls[group.other(leader)]) as new:

@@ -8,11 +8,11 @@ import pytest
 
 import tenure
 from tenure.cli.duration import seconds
-from tests.support.apps import EXAMPLES, TENURE, Program, on_both, store_address
+from tests.support.apps import EXAMPLES, TENURE, Program, on_both_at_once, store_address
 from tests.support.waiting import wait_for
 
 
-@on_both
+@on_both_at_once
 def test_dev_prints_its_agents_and_obeys_the_keyboard(backend):
     store = ["--store", store_address(backend)] if backend == "ZooKeeper" else []
     command = [*TENURE, "dev", "--port", "0", "--members", "2", "--lease", "1500ms", *store]

@@ -4,8 +4,10 @@ A test that takes `backend` runs on both stores. Each store is one real server, 
 """
 
 import atexit
+import dataclasses
 import functools
 import http.client
+import inspect
 import json
 import os
 import signal
@@ -14,6 +16,7 @@ import sys
 import tempfile
 import threading
 from collections import namedtuple
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -26,6 +29,7 @@ from tenure.election.records import Checkpoint, Record, State, decode, encode
 from tenure.local import LocalGroup
 from tenure.store.base import Committed
 from tests.support import zookeeper
+from tests.support.agent_forks import AgentForks
 from tests.support.raft import RaftCluster
 from tests.support.waiting import eventually, wait_for
 
@@ -41,34 +45,59 @@ atexit.register(_servers.close)
 
 
 @functools.cache
-def store_address(backend):
-    if backend == "ZooKeeper":
-        return zookeeper.shared().address("/apps")
+def raft():
     directory = Path(_servers.enter_context(tempfile.TemporaryDirectory()))
-    return _servers.enter_context(RaftCluster(directory, size=1)).address
+    return _servers.enter_context(RaftCluster(directory, size=1))
+
+
+def store_address(backend):
+    return zookeeper.shared().address("/apps") if backend == "ZooKeeper" else raft().address
+
+
+@functools.cache
+def _forks():
+    return _servers.enter_context(closing(AgentForks()))
+
+
+def on_both_at_once(test):
+    """As `on_both`, but side by side, for a test that mostly waits for leases to run out."""
+
+    @functools.wraps(test)
+    def both(**fixtures):
+        def run(backend):
+            try:
+                test(backend=backend, **fixtures)
+            except BaseException as error:
+                error.add_note(f"on {backend}")
+                raise
+
+        _forks()
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(run, [backend for backend in BACKENDS if store_address(backend)]))
+
+    signature = inspect.signature(test)
+    both.__signature__ = signature.replace(parameters=[p for p in signature.parameters.values() if p.name != "backend"])
+    return both
 
 
 Answer = namedtuple("Answer", "status headers body")
 
 
 class Group(LocalGroup):
-    """With `processes`, each agent is a `tenure agent` that can be frozen and killed."""
+    """With `processes`, each agent is a `tenure agent` that can be frozen and killed. `gates` is for one member."""
 
-    def __init__(self, backend="Raft", members=2, *, lease=LONG, processes=False, **options):
+    def __init__(self, backend="Raft", members=2, *, lease=LONG, processes=False, gates=(), **options):
         super().__init__(members, lease=lease, store=store_address(backend), **options)
         self.pids = {} if processes else None
+        self._gates = gates
 
     async def _run_agent(self, settings):
         if self.pids is None:
-            return await super()._run_agent(settings)
+            return await super()._run_agent(dataclasses.replace(settings, gates=self._gates))
         fields = ["namespace", "group", "group_uid", "member", "store", "api_port", "status_port", "forward_port"]
-        environment = os.environ | {f"TENURE_{field.upper()}": str(getattr(settings, field)) for field in fields}
-        with subprocess.Popen([*TENURE, "agent"], env=environment) as process:
-            self.pids[settings.member] = process.pid
-            try:
-                await eventually(lambda: process.poll() is not None, "the agent's end", timeout=600, interval=0.2)
-            finally:
-                process.kill()
+        with _forks().agent({f"TENURE_{field.upper()}": str(getattr(settings, field)) for field in fields}) as pid:
+            self.pids[settings.member] = pid
+            await eventually(lambda: not is_alive(pid), "the agent's end", timeout=600, interval=0.2)
 
     def other(self, member):
         return next(name for name in self.members if name != member)
@@ -208,7 +237,11 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
-def is_alive(pid):
+def state(pid):
     with suppress(OSError):
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] not in "ZX"
-    return False
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+    return "X"
+
+
+def is_alive(pid):
+    return state(pid) not in "ZX"
