@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.support.apps import TENURE, Group, Program, is_alive, on_both
+from tests.support.apps import TENURE, Group, Program, is_alive, on_both_at_once
 from tests.support.waiting import wait_for
 
 # All ignore SIGTERM. One has left the session, and one has also lost its parent.
@@ -39,7 +39,7 @@ def survivors(program):
     return list(filter(is_alive, pids))
 
 
-@on_both
+@on_both_at_once
 @pytest.mark.parametrize("fault", ["frozen agent", "transfer"])
 def test_a_tree_that_ignores_sigterm_is_dead_before_the_next_tenure(backend, fault):
     with Group(backend, lease=1.5, processes=fault == "frozen agent") as group:
@@ -54,6 +54,20 @@ def test_a_tree_that_ignores_sigterm_is_dead_before_the_next_tenure(backend, fau
             wait_for(lambda: group.record().token > token, "the next tenure", interval=0.002)
             assert survivors(program) == []
             assert program.process.poll() is None
+
+
+def test_a_log_that_nobody_reads_does_not_keep_the_tree_alive():
+    with Group(lease=1.5) as group:
+        leader = group.leader()
+        with run(group.urls[leader], STUBBORN, stderr=subprocess.PIPE) as program, program.process.stderr as log:
+            token = int(program.expect("started")[1])
+            with open(f"/proc/self/fd/{log.fileno()}", "wb", buffering=0) as pipe:
+                os.set_blocking(pipe.fileno(), False)
+                while pipe.write(bytes(4096)) or pipe.write(b"."):
+                    pass
+            group.http(leader, "POST", "/v1/resign/main")
+            wait_for(lambda: group.record().token > token, "the next tenure", interval=0.002)
+            assert survivors(program) == []
 
 
 @pytest.mark.parametrize("victim", ["tenure run", "its process group", "the keeper"])

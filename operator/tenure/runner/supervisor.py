@@ -117,6 +117,7 @@ class Supervisor:
     def _run_once(self, spell: Spell) -> tuple[int | None, float]:
         """Returns the status to exit with, if any, and the spell's deadline when the tree was told to stop."""
         log.info("leading with token %d: starting %s", spell.token, self._command[0])
+        # Nothing is logged while the tree lives: a write to a full pipe would block past the deadline.
         tree, longest = Tree(self._command, spell.token, self._wake), 0.0
         while tree.status is None and not self._stop_signal and spell.live:
             longest = max(longest, spell.deadline - now())
@@ -125,21 +126,24 @@ class Supervisor:
             if (event := self._next_event(term_at)) in PASSED_SIGNALS:
                 tree.send(event)
         own_status, deadline = tree.status, spell.deadline
+        killed = self._stop(tree, spell, min(KILL_SHARE * longest, LONGEST_KILL_MARGIN))
         if own_status is None and not self._stop_signal:
-            log.info("the tenure with token %d is ending: stopping %s", spell.token, self._command[0])
-        self._stop(tree, spell, min(KILL_SHARE * longest, LONGEST_KILL_MARGIN))
+            log.info("the tenure with token %d is ending: stopped %s", spell.token, self._command[0])
+        if killed:
+            log.warning("%s did not stop in time and was killed", self._command[0])
         if own_status:  # let a member whose command may work take over
             with suppress(Error):
                 self._agent.request("POST", target("resign", self._election, token=spell.token), timeout=PATIENCE)
         return (tree.status if self._stop_signal else own_status), deadline
 
-    def _stop(self, tree: Tree, spell: Spell, margin: float) -> None:
+    def _stop(self, tree: Tree, spell: Spell, margin: float) -> bool:
+        """Returns when the tree is dead: whether it had to be killed."""
         tree.send(self._stop_signal or signal.SIGTERM)
         grace_ends_at = now() + self._grace
         while not tree.dead and now() < (kill_at := min(grace_ends_at, spell.deadline - margin)):
             self._next_event(kill_at)
-        if not tree.dead:
+        if killed := not tree.dead:
             tree.kill()
-            log.warning("%s did not stop in time and was killed", self._command[0])
         while not tree.dead:
             self._next_event(math.inf)
+        return killed
