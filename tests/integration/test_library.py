@@ -7,14 +7,18 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from importlib.resources import files
 
 import pytest
 
 import tenure
 from tenure.agent import api
+from tenure.agent.settings import GatePort
 from tenure.client import follower
-from tests.support.apps import Calls, Group, Program, on_both
+from tests.support import agents, apps
+from tests.support.apps import Calls, Group, Program, on_both, on_both_at_once
+from tests.support.line_app import LineApp
 from tests.support.raft import free_port
 from tests.support.waiting import eventually, wait_for
 
@@ -30,7 +34,7 @@ assert not {"kopf", "kubernetes", "kazoo", "pydantic", "aiohttp", "click"} & sys
     assert files("tenure").joinpath("py.typed").is_file()
 
 
-@on_both
+@on_both_at_once
 def test_a_planned_handover_waits_for_deposed_and_no_longer(backend):
     with Group(backend) as group:
         leader = group.leader()
@@ -89,7 +93,7 @@ def test_calls_alternate_and_a_listener_that_raises_affects_no_other():
         assert not client.is_leader()
 
 
-@on_both
+@on_both_at_once
 def test_a_listener_that_hangs_in_elected_holds_up_neither_the_others_nor_the_next_leader(backend):
     forever = threading.Event()
 
@@ -112,11 +116,39 @@ def test_a_listener_that_hangs_in_elected_holds_up_neither_the_others_nor_the_ne
         assert hangs.await_count(2)[:2] == [token, None]
 
 
-@pytest.mark.parametrize(
-    ("backend", "fault"),
-    [("Raft", signal.SIGSTOP), ("ZooKeeper", signal.SIGSTOP), ("Raft", signal.SIGKILL)],
-    ids=["frozen-Raft", "frozen-ZooKeeper", "dead-Raft"],
-)
+@pytest.mark.parametrize("loss", ["the store falls silent", "a handover"])
+def test_the_gate_shuts_though_a_listener_hangs_in_elected(loss):
+    may_return, node = threading.Event(), apps.raft().nodes[0]
+
+    class Hangs(Calls):
+        def elected(self, token):
+            super().elected(token)
+            may_return.wait()
+
+    gate = GatePort(name="line", port=free_port("127.0.0.1"), target_port=free_port("127.0.0.1"))
+    app, hangs = LineApp("a", "127.0.0.1", gate.target_port, 0), Hangs()
+    with ExitStack() as stack:
+        app.start()
+        stack.callback(app.stop)
+        group = stack.enter_context(Group(members=1, lease=1.5 if "store" in loss else apps.LONG, gates=(gate,)))
+        stack.callback(may_return.set)
+        client = group.client("member-1")
+        client.add_listener(hangs)
+        [token] = hangs.await_count(1)
+        with agents.Client("127.0.0.1", gate.port) as caller:
+            assert caller.ask() == "a"
+            if "store" in loss:
+                node.freeze()
+                stack.callback(node.thaw)
+            else:
+                client.resign()
+            with suppress(ConnectionResetError):
+                assert caller.line() == ""
+        assert (hangs.seen, group.ask("member-1")["isLeader"]) == ([token], False)
+
+
+@on_both_at_once
+@pytest.mark.parametrize("fault", [signal.SIGSTOP, signal.SIGKILL], ids=["frozen", "dead"])
 def test_with_no_notice_of_loss_the_leader_stops_at_its_own_deadline(backend, fault, monkeypatch):
     monkeypatch.setattr(follower, "PATIENCE", 60)  # so that no request's timeout can stand in for the deadline
     with Group(backend, lease=1.5, processes=True) as group:
@@ -138,6 +170,26 @@ def test_with_no_notice_of_loss_the_leader_stops_at_its_own_deadline(backend, fa
                 old.get("x")
             group.restart(leader)
         wait_for(lambda: old.is_leader() or (new.resign() and False), "the first member to lead again")
+
+
+def test_calls_alternate_for_a_listener_that_is_removed_and_added_again():
+    may_return = threading.Event()
+
+    class Slow(Calls):
+        def elected(self, token):
+            super().elected(token)
+            may_return.wait()
+
+    with Group(members=1) as group:
+        client, slow, later = group.client("member-1"), Slow(), Calls()
+        client.add_listener(slow)
+        [token] = slow.await_count(1)
+        client.remove_listener(slow)
+        client.add_listener(slow)
+        client.add_listener(later)
+        later.await_count(1)
+        may_return.set()
+        assert slow.await_count(3) == [token, None, token]
 
 
 def test_leadership_lasts_through_many_renewals():
@@ -210,9 +262,9 @@ def test_a_program_that_exits_hands_its_time_back_but_its_forked_child_does_not(
     script = """
 import os, sys, tenure
 client = tenure.Client()
-with client.leadership():
+with client.leadership() as leadership:
     if os.fork() == 0:
-        print("child", client.is_leader(), flush=True)
+        print("child", client.is_leader(), leadership.held, flush=True)
         client.close()
         os._exit(0)
     os.wait()
@@ -222,7 +274,8 @@ with client.leadership():
     with Group() as group:
         leader = group.leader()
         with Program([sys.executable, "-c", script], group.urls[leader], stdin=subprocess.PIPE) as program:
-            assert (program.expect("child")[1], program.expect("parent")[1]) == ("True", "True")
+            # The parent may hand its time back at any moment, so the child must not count on it.
+            assert (program.expect("child")[1:], program.expect("parent")[1]) == (["True", "False"], "True")
             group.http(leader, "POST", "/v1/resign/main")
             with pytest.raises(TimeoutError):
                 group.leader(timeout=0.6)

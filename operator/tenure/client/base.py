@@ -72,6 +72,7 @@ class Base:
         self._lock = threading.Lock()
         self._followers.clear()
         self._notifiers: dict[tuple[int, str], Notifier] = {}
+        self._removed: weakref.WeakValueDictionary[tuple[int, str], Notifier] = weakref.WeakValueDictionary()
         self._registered: set[str] = set()
         self._blocks: Counter[str] = Counter()  # the `leadership` blocks that are open
 
@@ -88,8 +89,12 @@ class Base:
 
     def remove_listener(self, listener: Listener, election: str = DEFAULT_ELECTION) -> None:
         """A listener that was last told `elected` is still told `deposed`."""
-        if notifier := self._notifiers.pop((id(listener), election), None):
-            notifier.remove()
+        key = id(listener), election
+        with self._lock:
+            if (notifier := self._notifiers.pop(key, None)) is None:
+                return
+            self._removed[key] = notifier  # for as long as its thread runs
+        notifier.remove()
 
     def _follow(self, election: str) -> Follower | None:
         if self._closed:
@@ -111,8 +116,8 @@ class Base:
     ) -> None:
         follower = self._follower(election)
         with self._lock:
-            if (id(listener), election) not in self._notifiers:
-                self._notifiers[id(listener), election] = Notifier(follower, elected, deposed)
+            if (key := (id(listener), election)) not in self._notifiers:
+                self._notifiers[key] = Notifier(follower, elected, deposed, after=self._removed.get(key))
         _pinned.add(self)
 
     def _register(self, election: str) -> None:
@@ -181,6 +186,8 @@ def _close_all(followers: dict[str, Follower]) -> None:
 def _after_fork() -> None:
     """Threads do not survive a fork, and the child must not hand back what its parent relies on."""
     for client in _clients:
+        for follower in client._followers.values():
+            follower.disown()
         client._start_afresh()
 
 

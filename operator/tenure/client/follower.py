@@ -138,6 +138,14 @@ class Follower:
             self._connection.interrupt()
             self.notify()
 
+    def disown(self) -> None:
+        """In a forked child. The parent may hand back its hold at any moment, and no thread here would hear of it."""
+        self._changed = threading.Condition()  # a thread that is gone may have held the old one
+        self.closed, self.registered, self.deadline = True, False, 0.0
+        for spell in self._in_use:
+            spell.ended = True
+            spell.users += 1  # the parent, so that the child never hands it back
+
     def close(self) -> None:
         """Stops, and waits for the users, but no longer than their time lasts."""
         self.stop()
@@ -224,16 +232,28 @@ class Follower:
 class Notifier:
     """Calls one listener, on a thread of its own, so that it can hold up no other."""
 
-    def __init__(self, follower: Follower, elected: Callable[[int], object], deposed: Callable[[], object]) -> None:
+    def __init__(
+        self,
+        follower: Follower,
+        elected: Callable[[int], object],
+        deposed: Callable[[], object],
+        after: "Notifier | None",
+    ) -> None:
+        """`after` is the same listener's last notifier, which may still owe it a `deposed`."""
         self._follower, self._elected, self._deposed = follower, elected, deposed
         self._removed = False
-        threading.Thread(target=self._run, name=f"tenure {follower.election} listener", daemon=True).start()
+        self._earlier = after._thread if after else None
+        name = f"tenure {follower.election} listener"
+        self._thread: threading.Thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._thread.start()
 
     def remove(self) -> None:
         self._removed = True
         self._follower.notify()
 
     def _run(self) -> None:
+        if self._earlier:
+            self._earlier.join()
         while spell := self._follower.use(unless=lambda: self._removed):
             self._call("elected", self._elected, spell.token)
             self._follower.await_end(spell, unless=lambda: self._removed)
