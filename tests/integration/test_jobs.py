@@ -3,17 +3,18 @@
 import os
 import random
 import signal
+import socket
 import threading
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 from tenure import clock
 from tenure.agent import jobs
+from tenure.agent.settings import GatePort
 from tenure.election.records import Checkpoint, Job
-from tests.support.apps import BACKENDS, App, Group, on_both, store_address
+from tests.support.apps import App, Group, on_both, on_both_at_once
 from tests.support.raft import free_port
 from tests.support.waiting import wait_for
 
@@ -40,7 +41,8 @@ def await_checkpoint(group, holds, name="tick"):
     return wait_for(lambda: (found := group.checkpoint(name)) and holds(found) and found, "the checkpoint")
 
 
-def through_twenty_failovers(backend):
+@on_both_at_once
+def test_a_job_each_second_misses_no_time_through_twenty_failovers(backend):
     chance, recorded, cut_off = random.Random(6), [], set()
     trap, trapped, go_on = threading.Event(), [], threading.Event()
 
@@ -88,12 +90,7 @@ def last_of(runs, key):
     return max((run for run in runs if run.key == key), key=lambda run: run.token, default=None)
 
 
-def test_a_job_each_second_misses_no_time_through_twenty_failovers():
-    with ThreadPoolExecutor() as pool:  # side by side, since most of it is waiting
-        list(pool.map(through_twenty_failovers, [backend for backend in BACKENDS if store_address(backend)]))
-
-
-@on_both
+@on_both_at_once
 def test_a_planned_handover_lets_the_run_finish_and_does_not_repeat_it(backend):
     go_on = threading.Event()
     with App(lambda *_: go_on.wait(20) and 200) as app, Group(backend) as group:
@@ -206,3 +203,49 @@ def test_a_job_with_a_new_schedule_or_added_again_owes_nothing_for_the_past():
         assert due(app.await_runs(1)[0]) > changed_at
         group.configure(jobs=())
         wait_for(lambda: group.checkpoint("tick") is None, "the checkpoint to go")
+
+
+def test_a_job_on_a_port_that_expects_the_proxy_protocol_sends_its_header_first():
+    with socket.create_server(("127.0.0.1", 0)) as app:
+        app.settimeout(20)
+        port = app.getsockname()[1]
+        gate = GatePort(name="web", port=free_port("127.0.0.1"), target_port=port, proxy_protocol=True)
+        with Group(members=1, gates=(gate,)) as group:
+            owe(group, 1)
+            group.configure(jobs=(job(port),))
+
+            def next_request():
+                with app.accept()[0] as connection, connection.makefile("rb") as lines:
+                    head = list(takewhile(bytes.strip, lines))
+                    if len(head) > 1:  # the health check connects too
+                        connection.sendall(b"HTTP/1.1 204 No Content\r\n\r\n")
+                        return head
+
+            assert wait_for(next_request, "a run")[:2] == [b"PROXY UNKNOWN\r\n", b"POST /tick HTTP/1.1\r\n"]
+            assert await_checkpoint(group, lambda done: done.last_result).last_result == "HTTP 204"
+
+
+def test_a_run_that_ends_late_does_not_move_the_checkpoint_back():
+    go_on = threading.Event()
+    with App(lambda *_: go_on.wait(20) and 200) as app, Group(members=1) as group:
+        first = owe(group, 10)
+        group.configure(jobs=(job(app.port),))
+        app.await_runs(1)
+        # As the leader of another election does, when the job is moved to it during a run.
+        group.set_checkpoint("tick", Checkpoint(done_through_ms=first + 5000, schedule=f"{EACH_SECOND} UTC"))
+        go_on.set()
+        assert due(app.await_runs(2)[1]) == first + 6000
+
+
+def test_a_job_that_is_removed_during_a_run_owes_nothing_when_it_is_added_again():
+    go_on = threading.Event()
+    with App(lambda *_: go_on.wait(20) and 200) as app, Group(members=1) as group:
+        owe(group, 3600)
+        group.configure(jobs=(job(app.port),))
+        app.await_runs(1)
+        group.configure(jobs=())
+        wait_for(lambda: group.checkpoint("tick") is None, "the checkpoint to go")
+        added_at = clock.unix_ms()
+        group.configure(jobs=(job(app.port),))
+        go_on.set()
+        assert due(app.await_runs(2)[1]) > added_at

@@ -80,8 +80,10 @@ async def _drop_checkpoints(membership: Membership, token: int, keep: set[str]) 
         # The roster is confirmed too, since this member's copy may be older than the job.
         roster = None if entry.key in kept else await store.get(keys.roster)
         if roster and all(keys.job(job.name) != entry.key for job in decode(roster.value, Roster).jobs):
-            checks = {entry.key: entry.version, roster.key: roster.version}
-            await fenced_txn(store, keys, DEFAULT_ELECTION, token, checks, {}, [entry.key])
+            checks = {roster.key: roster.version}
+            outcome = await fenced_txn(store, keys, DEFAULT_ELECTION, token, checks, {}, [entry.key])
+            if not isinstance(outcome, Committed):
+                raise Stale  # to be tried again at the next change
 
 
 class _Runner:
@@ -243,14 +245,16 @@ class _Progress:
         raise Stale
 
     async def save(self, checkpoint: Checkpoint) -> None:
-        while self.held:
+        version = self._version
+        while self.held and self._version == version:  # else the job was removed, or moved to another election
             try:
                 if await self._commit({self._key: encode(checkpoint)}):
                     return
             except StoreError as error:
                 log.debug("cannot write %s: %s", self._key, error)
             await asyncio.sleep(STORE_RETRY)
-            await self.load()  # for the version: the write may have landed
+            if await self.load() == checkpoint:  # the write has landed
+                return
         raise Stale
 
     async def _commit(self, puts: Mapping[str, bytes]) -> bool:
