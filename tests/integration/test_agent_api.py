@@ -2,6 +2,7 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
@@ -9,12 +10,14 @@ import jsonschema
 import pytest
 import yaml
 
+import tenure
 from tenure.agent import api, api_data, api_registry
 from tenure.election.keys import Keys
 from tenure.election.membership import Membership
 from tenure.election.records import Holder
+from tenure.store.raft import RaftStore
 from tests.support import apps
-from tests.support.apps import on_both
+from tests.support.apps import on_both, on_both_at_once
 from tests.support.waiting import wait_for
 
 SPEC = yaml.safe_load((Path(__file__).parents[2] / "docs/openapi.yaml").read_text())
@@ -90,7 +93,7 @@ def test_all_members_name_the_leader_and_only_it_may_act(backend):
         assert (members["self"], [each["name"] for each in members["members"]]) == (follower, group.members)
 
 
-@on_both
+@on_both_at_once
 def test_a_release_waits_for_a_hold_until_it_is_handed_back(backend):
     with Group(backend) as group, ThreadPoolExecutor() as pool:
         leader = group.leader()
@@ -148,6 +151,43 @@ def test_elections_are_limited_and_forgotten_when_nobody_asks(monkeypatch):
     with Group(members=1) as group:
         group.ask("member-1", "a")
         wait_for(lambda: group.http("member-1", "GET", "/v1/elections/b").status == 200, "room for another")
+
+
+def test_an_election_is_not_forgotten_while_a_hold_on_it_lasts(monkeypatch):
+    monkeypatch.setattr(api_registry, "FORGET_AFTER", 0.05)
+    with Group(members=1) as group:
+        group.open("x")
+        assert group.ask("member-1", "x", "hold=h&waitMs=20000", "PUT")["isLeader"]
+        group.http("member-1", "DELETE", "/v1/elections/x")
+        group.ask("member-1", "main", f"token={group.record().token}&waitMs=400")
+        # An election that was made anew would know nothing of the hold, and release at once.
+        group.ask("member-1", "x", "waitMs=200")
+        assert group.record("x").state == "held"
+
+
+def test_in_a_store_outage_a_read_fails_and_a_write_says_whether_it_may_have_been_made(monkeypatch):
+    node, txn = apps.raft().nodes[0], RaftStore.txn
+
+    async def freeze_first(store, checks, puts=(), *rest, **options):
+        if puts and b"unsure" in puts.values():
+            node.freeze()
+        return await txn(store, checks, dict(puts), *rest, **options)
+
+    monkeypatch.setattr(RaftStore, "txn", freeze_first)
+    with Group(members=1) as group, ThreadPoolExecutor() as pool:
+        client = group.client("member-1")
+        client.put("x", b"before")
+        with ExitStack() as outage:
+            outage.callback(node.thaw)
+            unsure = pool.submit(group.http, "member-1", "PUT", "/v1/data/y", b"unsure")
+            wait_for(lambda: apps.state(node.process.pid) == "T", "the store to freeze")
+            failing = [pool.submit(group.http, "member-1", method, "/v1/data/x") for method in ("GET", "PUT", "DELETE")]
+            with pytest.raises(tenure.Unavailable, match="the store is failing"):
+                client.get("x")
+            assert [each.result().status for each in failing] == [503] * 3
+            assert (unsure.result().status, "may or may not" in unsure.result().body["error"]) == (504, True)
+            assert group.ask("member-1")["isLeader"]
+        assert next(client.watch("x")) == b"before"
 
 
 @on_both

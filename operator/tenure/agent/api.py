@@ -85,6 +85,7 @@ class Api:
         if hold and request.client_left and request.client_left.done():
             raise HttpError(400, "a hold is not granted on a connection that the client has closed")
         leader, valid_for = self._answer(election, request.received_at, hold)
+        self._registry.remember(name, request.received_at + valid_for)
         return json_response(
             {
                 "isLeader": valid_for > 0,

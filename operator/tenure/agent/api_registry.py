@@ -21,7 +21,7 @@ FORGET_AFTER = MAX_WAIT_MS / 1000 + 5  # so never during a long poll
 @dataclass(slots=True)
 class _Interest:
     made_here: bool
-    asked_at: float = 0.0
+    forget_at: float = 0.0
     clients: dict[str, float] = field(default_factory=dict)  # when each registered client last asked
     changed: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -46,17 +46,23 @@ class Registry:
                 raise HttpError(429, f"this member already follows {MAX_ELECTIONS} run-time elections, the limit")
             interest = self._interests[name] = _Interest(made_here)
             self._tasks.create_task(self._keep(name, interest))
-        interest.asked_at = clock.now()
+        asked_at = clock.now()
+        self.remember(name, asked_at + FORGET_AFTER)
         election = self._membership.election(name)
         if client in interest.clients:
-            interest.clients[client] = interest.asked_at
+            interest.clients[client] = asked_at
         elif register:
             if len(interest.clients) >= MAX_CLIENTS:
                 raise HttpError(429, f"{MAX_CLIENTS} clients have already registered {name!r}, the limit")
-            interest.clients[client] = interest.asked_at
+            interest.clients[client] = asked_at
             interest.changed.set()
             self._membership.join(name)
         return election
+
+    def remember(self, name: str, until: float) -> None:
+        """An election that is forgotten and made anew knows nothing of its holds, and would release under them."""
+        if interest := self._interests.get(name):
+            interest.forget_at = max(interest.forget_at, until)
 
     def is_registered(self, name: str, client: str) -> bool:
         return name in self._interests and client in self._interests[name].clients
@@ -66,6 +72,8 @@ class Registry:
             interest = self._interests[name]
             del interest.clients[client]
             if not interest.clients:
+                self.remember(name, clock.now() + FORGET_AFTER)  # time to hand over
+                interest.changed.set()
                 self._tasks.create_task(self._leave(name, interest))
 
     async def _leave(self, name: str, interest: _Interest) -> None:
@@ -73,11 +81,11 @@ class Registry:
             await self._membership.leave(name)
 
     async def _keep(self, name: str, interest: _Interest) -> None:
-        while interest.clients or clock.now() < interest.asked_at + FORGET_AFTER:
+        while interest.clients or clock.now() < interest.forget_at:
             expiries = [asked_at + self.patience for asked_at in interest.clients.values()]
             interest.changed.clear()
             try:
-                async with asyncio.timeout(min(expiries, default=interest.asked_at + FORGET_AFTER) - clock.now()):
+                async with asyncio.timeout(min(expiries, default=interest.forget_at) - clock.now()):
                     await interest.changed.wait()
             except TimeoutError:
                 for client, asked_at in list(interest.clients.items()):
