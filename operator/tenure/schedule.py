@@ -1,5 +1,6 @@
 """A job's schedule: a cron line in a time zone."""
 
+import re
 import zoneinfo
 from datetime import datetime
 
@@ -36,6 +37,7 @@ class Schedule:
         fields = ["*" if field == "?" else field for field in _ALIASES.get(line, line).split()]
         if len(fields) not in (5, 6):
             raise BadSchedule(f"the schedule {expression!r} needs 5 fields, or 6 with seconds first")
+        fields[-1] = re.sub(r"(?<!sun)(?<!0)-sun", "-7", fields[-1])  # as in SAT-SUN, where Sunday ends the week
         # cronsim minds daylight saving only in lines of five fields, so the seconds are added here.
         self._minutes = " ".join(fields[-5:])
         try:
