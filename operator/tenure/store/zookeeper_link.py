@@ -62,13 +62,16 @@ class Link:
         self._pending: set[asyncio.Future[Any]] = set()
         self._room = asyncio.Semaphore(MAX_IN_FLIGHT)
 
-    async def open(self, session_timeout: float, ticket: Ticket | None, zxid: int) -> None:
-        """A server that is behind `zxid` hangs up. Raises OSError or a kazoo exception; `drop` the link then."""
+    async def dial(self) -> None:
+        """Raises OSError; `drop` the link then."""
         began = clock.now()
         self._socket.setblocking(False)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         await self._loop.sock_connect(self._socket, (self.server.address, self.server.port))
         self.round_trip = clock.now() - began
+
+    async def open(self, session_timeout: float, ticket: Ticket | None, zxid: int) -> None:
+        """A server that is behind `zxid` hangs up. Raises OSError or a kazoo exception; `drop` the link then."""
         opened = self._expect()
         access, once = self.access, KazooRetry(max_tries=1)
         client = self._client = KazooClient(

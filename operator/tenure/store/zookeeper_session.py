@@ -16,7 +16,7 @@ from tenure.store.zookeeper_access import Access, Host, join_hosts, parse_connec
 from tenure.store.zookeeper_link import Link, Server, Ticket
 
 SESSION_TIMEOUT = 10.0
-FIRST_PATIENCE, LONGEST_PATIENCE = 0.3, 5.0  # for a server to accept the session
+FIRST_PATIENCE, LONGEST_PATIENCE = 0.25, 3.0  # for a server to accept the connection
 SHUNNED_FOR = 1.5  # a silent server is left alone for long enough that the others can elect
 SILENCE = 0.1  # a request that waited for less says nothing about its server
 PROBE_AFTER, PROBE_TIMEOUT = 0.6, 0.4  # together no more than the shortest lease
@@ -207,6 +207,9 @@ class Session:
     async def _try(self, link: Link, patience: float) -> bool:
         try:
             async with asyncio.timeout(patience):
+                await link.dial()
+            # Its machine is up. Giving up on a handshake that is only slow would make the server slower still.
+            async with asyncio.timeout(2.5 * patience):
                 await link.open(self._timeout, self._ticket, self._zxid)
             return True
         except BaseException as error:
