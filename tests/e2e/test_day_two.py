@@ -114,6 +114,8 @@ def fields_are_edited(world):
     assert (kept["spec"]["type"], "team" in kept["metadata"]["labels"]) == ("ClusterIP", False)
     assert not world.kube.get("Service", "app-cron-leader") and not world.kube.get("NetworkPolicy", "app-gate")
     assert world.status()["largestLeaseMs"] == 3500
+    (entry,) = (each for each in world.status()["elections"] if each["name"] == "cron")
+    assert (entry.get("leader"), entry["token"]) == (None, cron.token)
 
     world.kube.patch("LeadershipGroup", "app", spec={"elections": [{"name": "cron"}]})
     world.leader(election="cron", after=cron)

@@ -150,6 +150,16 @@ def test_a_report_leaves_the_route_alone_and_a_second_one_changes_nothing():
     assert GroupStatus.model_validate(once["status"]).dump() == once["status"], "the CRD would prune a field"
 
 
+def test_a_survey_from_before_an_election_was_removed_does_not_bring_its_leader_back():
+    app = group({"elections": [{"name": "cron", "token": 7}]})
+    app = reported(app, findings=Findings(elections={"cron": (7, "a"), "jobs/x": (3, "a")}))
+    assert [(each["name"], each.get("leader")) for each in app["status"]["elections"]] == [
+        ("main", None),
+        ("cron", None),
+        ("jobs/x", "a"),
+    ]
+
+
 def test_with_no_leader_the_first_line_says_why_and_what_to_do():
     app = group()
     assert "Put the label tenure.dev/group: app in a pod template" in shown(reported(app)).splitlines()[0]

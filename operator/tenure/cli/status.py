@@ -8,6 +8,7 @@ import click
 
 from tenure.cli import kubernetes
 from tenure.controller.kinds import ENSEMBLES, GROUPS, Obj, key_of
+from tenure.names import DEFAULT_ELECTION
 
 if TYPE_CHECKING:
     from tenure.controller.kube import Kube
@@ -78,6 +79,10 @@ def _summary(group: Obj, ensembles: dict[tuple[str, str], Obj]) -> Obj:
     if found := ensembles.get((namespace, ensemble["name"])):
         health = {field: value for field, value in found.get("status", {}).items() if field != "bootstrap"}
         ensemble |= {"backend": found["spec"]["backend"], **health}
-    metadata = group["metadata"]
+    metadata, status = group["metadata"], group.get("status", {})
+    declared = {DEFAULT_ELECTION, *(each["name"] for each in group.get("spec", {}).get("elections", ()))}
+    # An election that has left the spec keeps an entry, for the operator's sake alone.
+    elections = [each for each in status.get("elections", ()) if each["name"] in declared or each.get("runtime")]
+    status = status | {"elections": elections}
     identity = {"namespace": namespace, "name": name, "generation": metadata["generation"]}
-    return {**identity, "deleting": "deletionTimestamp" in metadata, **group.get("status", {}), "ensemble": ensemble}
+    return {**identity, "deleting": "deletionTimestamp" in metadata, **status, "ensemble": ensemble}

@@ -156,7 +156,7 @@ class Groups:
         tracker = state.session.trackers[election]
         goal, since = Goal(tracker.route, tracker.record, tracker.cause), tracker.route_since
         if election not in objects.spec_of(group).election_names:
-            await self._retire(group, election)
+            await self._retire(group, election, goal.route)
             return
         attempt = Pass(self._frame, group, election, goal)
         try:
@@ -179,15 +179,13 @@ class Groups:
             if pod and objects.mark_of(pod, election) == Mark(goal.route.token, ended=True):
                 await request_transfer(store, state.session.keys, election, goal.route.token)
 
-    async def _retire(self, group: Obj, election: str) -> None:
+    async def _retire(self, group: Obj, election: str, newest: Route) -> None:
+        """Its entry stays in status as the mark of its last token, until an application registers it at run time."""
         ended = Route(objects.route_in_status(group, election).token)
         await Pass(self._frame, group, election, Goal(ended, cause="the election was removed")).run()
-        if found := self._find(*kinds.key_of(group)):
+        if (found := self._find(*kinds.key_of(group))) and election not in objects.spec_of(found[0]).election_names:
             group, status = found[0], found[0].get("status", {})
-            if (
-                election not in objects.spec_of(group).election_names
-                and not objects.route_in_status(group, election).pod
-            ):
+            if objects.route_in_status(group, election) == ended and (newest.token > ended.token or not ended.token):
                 rest = [each for each in status.get("elections", ()) if each["name"] != election or each.get("runtime")]
                 await self._frame.kube.set_status(GROUPS, group, status | {"elections": rest})
 

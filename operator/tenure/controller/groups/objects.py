@@ -78,7 +78,7 @@ def routed_entries(group: Obj) -> dict[str, Obj]:
 
 
 def routed_elections(group: Obj) -> list[str]:
-    """Those of the spec, and those that have left it and are still being cleared away."""
+    """Those of the spec, and those that have left it and whose last token still stands in status."""
     return list(dict.fromkeys([*spec_of(group).election_names, *routed_entries(group)]))
 
 

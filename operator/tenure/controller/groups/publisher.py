@@ -5,6 +5,7 @@ from contextlib import suppress
 from tenure import clock
 from tenure.controller import kinds, metrics
 from tenure.controller.frame import Frame
+from tenure.controller.groups.objects import spec_of
 from tenure.controller.kinds import GROUPS, Key, Obj
 from tenure.controller.reporting import condition_of
 
@@ -21,7 +22,7 @@ class Publisher:
 
     async def publish(self, group: Obj, status: Obj) -> float | None:
         """Returns the seconds after which to offer it again, if it was held back."""
-        self._set_metrics(kinds.key_of(group), status)
+        self._set_metrics(kinds.key_of(group), spec_of(group).election_names, status)
         if status != group.get("status") and _gist(status) == self._said:
             self._contradicted_at = self._contradicted_at or clock.now()
             if (left := self._contradicted_at + PATIENCE - clock.now()) > 0:
@@ -36,11 +37,11 @@ class Publisher:
             with suppress(KeyError):
                 gauge.remove(*key)
 
-    def _set_metrics(self, key: Key, status: Obj) -> None:
+    def _set_metrics(self, key: Key, elections: list[str], status: Obj) -> None:
         ready, elected = (condition_of({"status": status}, each) or {} for each in ("Ready", "LeaderElected"))
         metrics.GROUP_READY.labels(*key).set(ready.get("status") == "True")
         metrics.GROUP_MEMBERS.labels(*key).set(status["memberCount"])
-        declared = [each for each in status["elections"] if not each.get("runtime")]
+        declared = [each for each in status["elections"] if each["name"] in elections]
         self._keep_elections(key, {each["name"] for each in declared})
         for each in declared:
             led = "curatorLeader" in each or ("leader" in each and elected.get("status") != "Unknown")
