@@ -181,8 +181,11 @@ async def test_a_wrong_password_is_named_and_a_running_client_heals_when_it_is_c
         await agent.txn({}, {"k": b""}, **PATIENT)
 
     assert (await observe(stores, tmp_path, typed, username=b"me", password=b"right")).ready
-    with pytest.raises(Refused):
-        await agent.txn({}, {"k": b""}, **PATIENT)
+
+    async def password_in_use(link):
+        return link.access.password == "right"
+
+    await eventually(lambda: agent.session.run(password_in_use, 30), "it to sign in anew, with no refusal", 30, 0.2)
     assert isinstance(await agent.txn({}, {"k": b""}, **PATIENT), Committed)
 
 

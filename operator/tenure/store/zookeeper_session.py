@@ -24,6 +24,7 @@ ELECTION_PAUSE = 0.12
 DNS_PATIENCE = 0.05  # before the addresses known from earlier are used
 FORGET_ZXID_AFTER = 2.0
 WATCH_RETRY = 0.5
+CREDENTIALS_PERIOD = 5.0
 CLOSE_TIMEOUT = 0.5
 
 T = TypeVar("T")
@@ -134,13 +135,16 @@ class Session:
             changed.set()
 
     def _refusal(self, link: Link, error: Exception) -> Refused:
-        with suppress(OSError, ValueError):
-            if Access.load(self._credentials) != link.access:
-                link.drop()  # the next connection signs in anew
+        self._drop_if_outdated(link)
         what = f"the ACL of {error.args[0]}" if error.args else "an ACL"
         if link.access.username:
             return Refused(f"{what} does not admit the user {link.access.username!r} with this password")
         return Refused(f"{what} asks for a credential, and none is set")
+
+    def _drop_if_outdated(self, link: Link) -> None:
+        with suppress(OSError, ValueError):
+            if Access.load(self._credentials) != link.access:
+                link.drop()  # the next connection signs in anew
 
     def _why_unreachable(self) -> str:
         faults = "; ".join(f"{join_hosts([host])}: {self._faults.get(host, 'no answer')}" for host in self._hosts)
@@ -163,7 +167,13 @@ class Session:
     async def _attend(self, link: Link) -> None:
         """Until the connection ends. A client that only watches would otherwise wait for seconds on a dead server."""
         patience = max(PROBE_TIMEOUT, 3 * link.round_trip)
+        checked_at = clock.now()
         while not link.ended.is_set():
+            # A wrong password may never meet a refusal: newer servers just keep a watch's events from it.
+            if clock.now() - checked_at > CREDENTIALS_PERIOD:
+                checked_at = clock.now()
+                self._drop_if_outdated(link)
+                continue
             quiet = clock.now() - link.answered_at
             if quiet >= PROBE_AFTER and self._watches and link.idle:
                 with suppress(StoreError):
