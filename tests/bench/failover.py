@@ -1,7 +1,7 @@
 """On the local cluster, with the quickstart: from `kubectl apply` to the first answer through `<group>-leader`,
 and from the silent death of the leader's node (cut, then stop) to the first answer by another pod.
 
-    hack/cluster run .venv/bin/python -m tests.bench.failover [--backend Raft] [--starts 3] [--deaths 7]
+    hack/cluster run .venv/bin/python -m tests.bench.failover [--backend Raft] [--starts 3] [--deaths 5]
 """
 
 import argparse
@@ -101,7 +101,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", choices=["Raft", "ZooKeeper"], action="append")
     parser.add_argument("--starts", type=int, default=3)
-    parser.add_argument("--deaths", type=int, default=7)
+    parser.add_argument("--deaths", type=int, default=5)
     options = parser.parse_args()
     cluster, results = Cluster(), {}
     (ROOT / "out").mkdir(exist_ok=True)

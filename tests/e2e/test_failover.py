@@ -37,11 +37,13 @@ def test_a_leader_that_is_cut_off_answers_nobody_and_one_whose_node_stops_is_rep
     world.group()
     world.workload(env={"IGNORE_SIGTERM": "yes"})
     world.wait_for_members(3)
-    a = world.leader()
+    wait_for(lambda: all_nodes_serve(world), "the whole ensemble", 60, 0.2)
     world.service("mine")
-    load = world.load("app-leader", "mine", rate=60, timeout=1).settled(a.pod)
-    kept = world.load(keep_alive=True, nodes=[a.node], timeout=1).settled(a.pod)
+    load = world.load("app-leader", "mine", rate=60, timeout=1).settled(world.leader().pod)
+    kept = world.load(keep_alive=True, nodes=[world.leader().node], timeout=1).settled(world.leader().pod)
 
+    a = world.leader()
+    assert kept.nodes == [a.node]
     cluster.cut(a.node)
     cut = time.time()
     b = world.leader(after=a)
