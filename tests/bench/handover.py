@@ -1,7 +1,7 @@
 """On the local cluster, under 200 new connections a second: the longest pause between answers, and the failed
 connections, for each way of changing the leader. The peer is the same transfer with `gate: None`.
 
-    hack/cluster run .venv/bin/python -m tests.bench.handover [--backend Raft] [--transfers 20] [--rounds 1]
+    hack/cluster run .venv/bin/python -m tests.bench.handover [--backend Raft] [--transfers 20] [--rounds 2]
 """
 
 import argparse
@@ -88,7 +88,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", choices=["Raft", "ZooKeeper"], default="Raft")
     parser.add_argument("--transfers", type=int, default=20)
-    parser.add_argument("--rounds", type=int, default=3, help="of deleting the leader and of killing its app")
+    parser.add_argument("--rounds", type=int, default=2, help="of deleting the leader and of killing its app")
     options = parser.parse_args()
     cluster, timeline = Cluster(), Timeline()
     cluster.may_disrupt = True

@@ -13,7 +13,7 @@ def start_load(world, leader):
     if not world.kube.get("Service", "mine"):
         world.service("mine")
     world.load(*SERVICES).settled(leader.pod).stop(wait=False)  # until kube-proxy knows both
-    return world.load(*SERVICES, rate=200).settled(leader.pod)
+    return world.load(*SERVICES, rate=200, seconds=600).settled(leader.pod)
 
 
 def candidates(world, count=3):
