@@ -4,11 +4,11 @@ from enum import IntEnum
 
 from msgspec import Struct, msgpack
 
-MAX_STATE_BYTES = 32 * 1024 * 1024
+MAX_STATE_BYTES = 16 * 1024 * 1024  # a snapshot is all of it at once, so this bounds pauses and peak memory
 KEY_OVERHEAD = 256
 # A full store still lets small values be rewritten, so that leases go on being renewed and taken over.
 SMALL_VALUE_BYTES = 2048
-RESERVE_BYTES = 4 * 1024 * 1024
+RESERVE_BYTES = 2 * 1024 * 1024
 
 
 class Txn(Struct, frozen=True, array_like=True, gc=False, tag=1):
