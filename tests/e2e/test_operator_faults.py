@@ -54,8 +54,8 @@ class Replica:
     def held(self):
         return [entry for entry in self.do() if entry["held"]]
 
-    def wait_until_quiet(self, seconds):
-        """Watches, and the lists that check them, are made once for all groups. No other request may come."""
+    def wait_until_quiet(self, seconds, leader):
+        """Watches, and the lists that check them, are made once for all groups. Nothing else is sent or logged."""
         first_seen = {}
 
         def quiet():
@@ -63,9 +63,11 @@ class Replica:
             count = sum(
                 method != "GET" or "limit=" not in path or f"{names.GROUP_LABEL}=" in path for method, path in paths
             )
-            return time.monotonic() - first_seen.setdefault(count, time.monotonic()) > seconds
+            speakers = [("replica", "operator"), (leader, names.AGENT_CONTAINER), *zip(self.world.ensemble_pods())]
+            state = count, *(self.world.kube.logs(*speaker) for speaker in speakers)
+            return time.monotonic() - first_seen.setdefault(state, time.monotonic()) > seconds
 
-        wait_for(quiet, f"{seconds} s with no request", 5 * seconds, 1)
+        wait_for(quiet, f"{seconds} s with no request and no log line", 5 * seconds, 1)
 
 
 def ask_for(world, pod):
@@ -84,7 +86,7 @@ def test_a_replica_with_late_writes_and_silent_watches_undoes_nothing_and_is_sil
     for name, ensemble in {"broken": "absent", **{f"idle-{n}": "app" for n in range(5)}}.items():
         world.group(name, ensembleRef={"name": ensemble})
     world.condition("Ready", "True", "idle-4")
-    replica.wait_until_quiet(7)
+    replica.wait_until_quiet(7, a.pod)
 
     # Alone, it routes a token as far as status. Its label for that token is kept back, and the tenure ends.
     cluster.scale_operator(0)

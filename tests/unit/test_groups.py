@@ -39,9 +39,9 @@ def led(owner, name, token, cause="", gap_ms=0):
     return owner | {"status": objects.status_with_route(owner, "main", route, record, cause)}
 
 
-def shown(owner):
+def shown(owner, **ensemble):
     identity = {"namespace": "ns", "name": "app", "generation": 1, "deleting": False}
-    return describe(identity | owner["status"] | {"ensemble": {"name": "app"}})
+    return describe(identity | owner["status"] | {"ensemble": {"name": "app", **ensemble}})
 
 
 def test_only_started_pods_with_an_agent_of_this_group_uid_are_registered():
@@ -168,6 +168,12 @@ def test_with_no_leader_the_first_line_says_why_and_what_to_do():
     down = reported(app, ready=Condition("Ready", False, "EnsembleMissing", "Ensemble x does not exist. Create it."))
     assert shown(down).splitlines()[0].endswith("Ensemble x does not exist. Create it.")
     assert "Check that one runs" in shown(app).splitlines()[0]
+
+
+def test_an_ensemble_that_serves_but_cannot_follow_its_spec_says_why():
+    conditions = [{"type": "Ready", "status": "True"}, {"type": "Settled", "status": "False", "message": "no room"}]
+    line = shown(reported(group()), backend="Raft", serving="2/3", conditions=conditions).splitlines()[1]
+    assert line == "Ensemble app (Raft): ready, 2/3 nodes serve, not settled: no room"
 
 
 def test_a_leader_that_cannot_be_vouched_for_keeps_its_place_and_status_says_so():

@@ -53,6 +53,9 @@ def _ensemble(ensemble: Obj) -> str:
     words = ["ready" if ready.get("status") == "True" else f"not ready: {ready.get('message', 'no status yet')}"]
     words += [f"{ensemble['serving']} nodes serve"] if "serving" in ensemble else []
     words += [f"led by {ensemble['leader']}"] if "leader" in ensemble else []
+    settled = _condition(ensemble, "Settled")
+    if ready.get("status") == "True" and settled.get("status") == "False":
+        words.append(f"not settled: {settled.get('message', '')}")
     return f"Ensemble {ensemble['name']} ({ensemble['backend']}): {', '.join(words)}"
 
 

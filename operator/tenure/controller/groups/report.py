@@ -188,7 +188,10 @@ def _why_vacant(group: Obj, election: str, members: Sequence[MemberStatus], fact
         return "StoreRolledBack", f"{why} Delete the group, apply it again and restart its pods."
     if not members:
         label = f"{names.GROUP_LABEL}: {kinds.name_of(group)}"
-        return "NoMembers", f"the group has no pods. Put the label {label} in a pod template, or scale it up."
+        return "NoMembers", (
+            f"the group has no pods. Put the label {label} in a pod template, or scale it up. If that is done,"
+            " `kubectl get events --field-selector reason=FailedCreate` says why pods are refused."
+        )
     if not any(member.eligible for member in members):
         reasons = _by_reason({member.name: member.reason or "" for member in members})
         return "NoEligibleMember", f"no member can lead ({reasons}). Put that right on one of them."
