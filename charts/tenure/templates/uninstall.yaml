@@ -29,5 +29,4 @@ spec:
       containers:
         - name: remove-finalizers
           command: [python3, -m, tenure.controller.uninstall]
-          args: {{ toJson .Values.watchNamespaces }}
           {{- include "tenure.container" . | nindent 10 }}

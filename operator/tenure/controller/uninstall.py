@@ -1,40 +1,40 @@
 """The chart's last act: with the operator gone, its finalizers would make every deletion hang.
 
-Run as `python -m tenure.controller.uninstall [NAMESPACE...]`.
+It sweeps every namespace, since one that was taken off `watchNamespaces` keeps its finalizers. The operator of another
+release puts its own back. Run as `python -m tenure.controller.uninstall`.
 """
 
 import asyncio
 import sys
-from collections.abc import Sequence
 from http import HTTPStatus
 
 from tenure.api.fields import API_GROUP
-from tenure.controller.kinds import GROUPS, key_of
+from tenure.controller.kinds import GROUPS, key_of, uid_of
 from tenure.controller.kube import ApiError, Kube, Stale
 
 
-async def remove_finalizers(kube: Kube, namespace: str) -> None:
-    """In one namespace, or with "" in all. Returns once a list shows none."""
+async def remove_finalizers(kube: Kube) -> None:
+    done: set[str] = set()  # each only once, so as not to fight that operator
     clean = False
     while not clean:
         clean = True
-        for group in await kube.list(GROUPS, namespace):
+        for group in await kube.list(GROUPS, None):
             finalizers = group["metadata"].get("finalizers") or []
             others = [name for name in finalizers if not name.startswith(f"{API_GROUP}/")]
-            if others != finalizers:
+            if others != finalizers and uid_of(group) not in done:
                 clean = False
                 try:
                     await kube.patch(GROUPS, group, {"metadata": {"finalizers": others}})
                 except Stale:
                     continue
+                done.add(uid_of(group))
                 print("removed the finalizer of", "/".join(key_of(group)))
 
 
-async def main(namespaces: Sequence[str]) -> None:
+async def main() -> None:
     kube = await Kube.connect()
     try:
-        for namespace in namespaces or [""]:
-            await remove_finalizers(kube, namespace)
+        await remove_finalizers(kube)
     except ApiError as error:
         if error.status != HTTPStatus.NOT_FOUND:  # with no CRD there is no group
             sys.exit(str(error))
@@ -43,4 +43,4 @@ async def main(namespaces: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(main(sys.argv[1:]))
+    asyncio.run(main())
