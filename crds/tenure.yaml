@@ -82,20 +82,22 @@ spec:
                           && self.matches(''[a-z]'') && !self.contains(''--'')'
                       description: The app's port, by number or by a container port's name. By default the same as `port`.
                     protocol:
-                      description: 'UDP needs `gate: None`.'
+                      description: 'UDP needs `gate: None`. Default: TCP'
                       enum:
                       - TCP
                       - UDP
                       type: string
                       default: TCP
                     election:
-                      description: Whose leader gets this port's traffic. Other than `main`, it makes the Service `<group>-<election>-leader`.
+                      description: 'Whose leader gets this port''s traffic. Other than `main`, it makes the Service `<group>-<election>-leader`.
+                        Default: main'
                       maxLength: 40
                       pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
                       type: string
                       default: main
                     proxyProtocol:
-                      description: Start each connection to the app with a PROXY protocol header that names the client.
+                      description: 'Start each connection to the app with a PROXY protocol header that names the client. Default:
+                        false'
                       type: boolean
                       default: false
                     gatePort:
@@ -113,7 +115,7 @@ spec:
                 - name
                 x-kubernetes-list-type: map
               leaseDuration:
-                description: How long a leader that has gone silent keeps the others waiting.
+                description: 'How long a leader that has gone silent keeps the others waiting. Default: 2s'
                 maxLength: 32
                 type: string
                 x-kubernetes-validations:
@@ -123,7 +125,7 @@ spec:
                 default: 2s
               gate:
                 description: '`Proxy` passes traffic only while the member holds the lease. `None` routes straight to the
-                  app.'
+                  app. Default: Proxy'
                 enum:
                 - Proxy
                 - None
@@ -134,7 +136,7 @@ spec:
                   httpGet:
                     properties:
                       path:
-                        description: The path, with a query if you like.
+                        description: 'The path, with a query if you like. Default: /'
                         maxLength: 512
                         type: string
                         x-kubernetes-validations: &id001
@@ -168,7 +170,7 @@ spec:
                     type: object
                     description: Healthy while the port accepts a connection.
                   period:
-                    description: The time between checks.
+                    description: 'The time between checks. Default: 1s'
                     maxLength: 32
                     type: string
                     x-kubernetes-validations:
@@ -177,7 +179,7 @@ spec:
                         ', '')) >= duration('100ms') && duration(self.replace(' ', '')) <= duration('5m')
                     default: 1s
                   timeout:
-                    description: How long one check may take.
+                    description: 'How long one check may take. Default: 1s'
                     maxLength: 32
                     type: string
                     x-kubernetes-validations:
@@ -186,7 +188,7 @@ spec:
                         ', '')) >= duration('50ms') && duration(self.replace(' ', '')) <= duration('1m')
                     default: 1s
                   failureThreshold:
-                    description: How many checks in a row must fail before the member gives up the lease.
+                    description: 'How many checks in a row must fail before the member gives up the lease. Default: 3'
                     maximum: 100
                     minimum: 1
                     type: integer
@@ -198,7 +200,7 @@ spec:
                 description: 'A member campaigns only while this passes. By default: a connect to the first port, or running
                   containers.'
               drainTimeout:
-                description: In a planned handover, how long busy connections get to finish.
+                description: 'In a planned handover, how long busy connections get to finish. Default: 2s'
                 maxLength: 32
                 type: string
                 x-kubernetes-validations:
@@ -247,12 +249,12 @@ spec:
                       - message: schedule must be five cron fields, six with seconds first, or a word such as @hourly
                         rule: self.matches('^ *((?i)@(yearly|annually|monthly|weekly|daily|midnight|hourly)|[-0-9A-Za-z*?/,#]+([[:blank:]]+[-0-9A-Za-z*?/,#]+){4,5})[[:space:]]*$')
                     timeZone:
-                      description: The IANA zone in which the schedule is read.
+                      description: 'The IANA zone in which the schedule is read. Default: UTC'
                       maxLength: 64
                       type: string
                       default: UTC
                     election:
-                      description: Whose leader runs the job.
+                      description: 'Whose leader runs the job. Default: main'
                       maxLength: 40
                       pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
                       type: string
@@ -260,7 +262,7 @@ spec:
                     httpPost:
                       properties:
                         path:
-                          description: The path, with a query if you like.
+                          description: 'The path, with a query if you like. Default: /'
                           maxLength: 512
                           type: string
                           x-kubernetes-validations: *id001
@@ -274,7 +276,7 @@ spec:
                       type: object
                       description: The request that the leader's agent sends to its own app.
                     timeout:
-                      description: How long one run may take.
+                      description: 'How long one run may take. Default: 1m'
                       maxLength: 32
                       type: string
                       x-kubernetes-validations:
@@ -304,14 +306,15 @@ spec:
               ensemble:
                 properties:
                   backend:
-                    description: The kind of store. It cannot change.
+                    description: 'The kind of store. It cannot change. Default: Raft'
                     enum:
                     - Raft
                     - ZooKeeper
                     type: string
                     default: Raft
                   replicas:
-                    description: 'The number of nodes: 1, 3, 5 or 7. On Raft it can change at any time; on ZooKeeper it cannot.'
+                    description: 'The number of nodes: 1, 3, 5 or 7. On Raft it can change at any time; on ZooKeeper it cannot.
+                      Default: 3'
                     type: integer
                     x-kubernetes-validations:
                     - message: replicas must be 1, 3, 5 or 7
@@ -326,8 +329,8 @@ spec:
                   storage:
                     properties:
                       size:
-                        description: The size of each node's volume. A larger one expands the volumes, if their class allows
-                          it.
+                        description: 'The size of each node''s volume. A larger one expands the volumes, if their class allows
+                          it. Default: 1Gi'
                         minimum: 0
                         pattern: ^([0-9]{1,15}([.][0-9]{1,6})?|[.][0-9]{1,6})([KMGTP]i|[mkMGTP])?$
                         x-kubernetes-int-or-string: true
@@ -446,7 +449,7 @@ spec:
               service:
                 properties:
                   type:
-                    description: As in a Service's spec.
+                    description: 'As in a Service''s spec. Default: ClusterIP'
                     enum:
                     - ClusterIP
                     - NodePort
@@ -492,7 +495,7 @@ spec:
                     type: object
                     description: The agent's resources, in place of the defaults.
                   port:
-                    description: The port of the agent's API, on 127.0.0.1.
+                    description: 'The port of the agent''s API, on 127.0.0.1. Default: 4040'
                     maximum: 65535
                     minimum: 1024
                     type: integer
@@ -505,8 +508,8 @@ spec:
                 default: &id006
                   port: 4040
               networkPolicy:
-                description: Make a NetworkPolicy that closes the app's target ports to other pods, so that nothing gets around
-                  the gate.
+                description: 'Make a NetworkPolicy that closes the app''s target ports to other pods, so that nothing gets
+                  around the gate. Default: false'
                 type: boolean
                 default: false
             type: object
@@ -800,14 +803,15 @@ spec:
           spec:
             properties:
               backend:
-                description: The kind of store. It cannot change.
+                description: 'The kind of store. It cannot change. Default: Raft'
                 enum:
                 - Raft
                 - ZooKeeper
                 type: string
                 default: Raft
               replicas:
-                description: 'The number of nodes: 1, 3, 5 or 7. On Raft it can change at any time; on ZooKeeper it cannot.'
+                description: 'The number of nodes: 1, 3, 5 or 7. On Raft it can change at any time; on ZooKeeper it cannot.
+                  Default: 3'
                 type: integer
                 x-kubernetes-validations:
                 - message: replicas must be 1, 3, 5 or 7
@@ -822,7 +826,8 @@ spec:
               storage:
                 properties:
                   size:
-                    description: The size of each node's volume. A larger one expands the volumes, if their class allows it.
+                    description: 'The size of each node''s volume. A larger one expands the volumes, if their class allows
+                      it. Default: 1Gi'
                     minimum: 0
                     pattern: ^([0-9]{1,15}([.][0-9]{1,6})?|[.][0-9]{1,6})([KMGTP]i|[mkMGTP])?$
                     x-kubernetes-int-or-string: true

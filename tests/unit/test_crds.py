@@ -38,6 +38,14 @@ def test_kubectl_explain_has_a_description_for_every_field():
         assert [*undescribed(properties["spec"], "spec"), *undescribed(properties["status"], "status")] == []
 
 
+def test_kubectl_explain_shows_defaults():
+    group = crds.definitions()[0]["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
+    fields = group["properties"]["spec"]["properties"]
+    assert fields["leaseDuration"]["description"].endswith(". Default: 2s")
+    assert fields["networkPolicy"]["description"].endswith(". Default: false")
+    assert "Default" not in fields["service"]["description"]
+
+
 @pytest.mark.parametrize(
     ("text", "expected"),
     [("2s", 2000), ("1500ms", 1500), ("1.5s", 1500), ("1m30s", 90_000), (" 1m 30 s", 90_000), (".5h", 1_800_000)],

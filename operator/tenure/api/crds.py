@@ -1,5 +1,6 @@
 """From the models to CustomResourceDefinitions."""
 
+import json
 from typing import Any
 
 import yaml
@@ -56,6 +57,14 @@ def definitions() -> list[Schema]:
 
 def render() -> str:
     return _HEADER + yaml.safe_dump_all(definitions(), sort_keys=False, width=120)
+
+
+def default_note(node: Schema) -> str:
+    """The end of a description, because `kubectl explain` does not show defaults."""
+    default = node.get("default")
+    if default is None or isinstance(default, dict):
+        return ""
+    return f" Default: {default if isinstance(default, str) else json.dumps(default)}"
 
 
 def _definition(
@@ -125,6 +134,8 @@ def _schema(model: type[Model], *, defaults: bool) -> Schema:
             default = None
         if defaults and default is not None:
             node["default"] = default
+            if "description" in node:
+                node["description"] += default_note(node)
         for key in ("items", "additionalProperties"):
             if key in node:
                 node[key] = convert(node[key])

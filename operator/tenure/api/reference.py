@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from tenure.api.crds import Schema, definitions
+from tenure.api.crds import Schema, default_note, definitions
 from tenure.api.fields import MAX_NAME_LENGTH
 
 _INTRODUCTION = f"""\
@@ -78,7 +78,7 @@ def _type(node: Schema) -> str:
 
 
 def _meaning(node: Schema) -> str:
-    return _text(node.get("description", ""))
+    return _text(node.get("description", "").removesuffix(default_note(node)))
 
 
 def _text(text: str) -> str:
