@@ -58,6 +58,12 @@ def test_a_misspelt_value_is_refused_by_name():
     assert done.returncode and "watchNamespace" in done.stderr
 
 
+@pytest.mark.parametrize(("lifetime", "works"), [("29s", False), ("0.5m", True), ("87600h", True), ("87600h1s", False)])
+def test_a_lifetime_that_the_operator_would_refuse_is_refused_at_install(lifetime, works):
+    done = template("--set", f"certificateLifetime={lifetime}")
+    assert (done.returncode == 0, "certificateLifetime must be" in done.stderr) == (works, not works)
+
+
 def test_the_operator_reads_every_variable_that_the_chart_sets(everything):
     pod = only(everything, "Deployment")["spec"]["template"]["spec"]
     variables = {each["name"]: each["value"] for each in pod["containers"][0]["env"]}

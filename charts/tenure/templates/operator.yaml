@@ -1,4 +1,8 @@
 {{- $name := include "tenure.name" . }}
+{{- /* The operator would refuse it too, but only after `helm --wait` had begun. */}}
+{{- $start := toDate "2006" "2000" }}
+{{- $lifetime := sub (mustDateModify .Values.certificateLifetime $start | unixEpoch) (unixEpoch $start) }}
+{{- if or (lt $lifetime 30) (gt $lifetime 315360000) }}{{ fail "certificateLifetime must be from 30s to 87600h" }}{{ end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -53,6 +53,6 @@ def command(log_format: str, log_level: str, **settings: Any) -> None:
 
     logs.configure(log_format, log_level)
     try:
-        uvloop.run(main.run(Options(**settings)))
+        uvloop.run(main.run(Options(log_format=log_format, **settings)))
     except (ApiError, OSError) as error:
         raise click.ClickException(str(error)) from error

@@ -23,6 +23,7 @@ class Options:
     namespace: str = ""  # the operator's own
     webhook: str = ""  # the name of its Service, Secret and configuration; empty: serve none
     certificate_lifetime: timedelta = timedelta(days=365)
+    log_format: str = "text"  # of agents and Raft nodes too
 
 
 class Frame:

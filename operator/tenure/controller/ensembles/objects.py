@@ -29,7 +29,7 @@ def storage_mark(site: Site) -> str:
 
 def operator_mark(options: Options) -> str:
     images = [options.image, options.zookeeper_image, options.image_pull_policy, options.image_pull_secrets]
-    return _digest([VERSION, *images])
+    return _digest([VERSION, *images, options.log_format])
 
 
 def service(site: Site, backend: Backend) -> Obj:
@@ -121,6 +121,8 @@ def _container(site: Site, container: Obj, options: Options) -> Obj:
             {"name": "tmp", "mountPath": "/tmp"},
         ],
     }
+    if site.spec.backend == "Raft":
+        shared["env"] = [*container["env"], {"name": "TENURE_LOG_FORMAT", "value": options.log_format}]
     return container | shared | ({"resources": site.spec.resources.dump()} if site.spec.resources else {})
 
 
