@@ -156,3 +156,9 @@ def test_a_live_setting_needs_no_new_pods():
 def test_a_pod_that_cannot_work_is_refused_with_the_cause(bad, says):
     with pytest.raises(InjectionError, match=says):
         inject(bad, group())
+
+
+def test_agents_log_as_the_operator_does_and_a_change_needs_no_new_pods():
+    in_json = replace(group(), log_format="json")
+    assert env(agent(inject(pod(), in_json)))["TENURE_LOG_FORMAT"] == "json"
+    assert outdated(inject(pod(), group()), in_json) is None

@@ -39,6 +39,7 @@ class Injection:
     store: str
     image_pull_secrets: Sequence[str] = ()
     image_pull_policy: str | None = None
+    log_format: str = "text"
 
 
 def inject(pod: Pod, injection: Injection) -> dict[str, Any]:
@@ -176,6 +177,7 @@ def _agent(pod: Pod, injection: Injection) -> dict[str, Any]:
         "TENURE_GATES": json.dumps(gates),
         "TENURE_NAMED_PORTS": json.dumps(_named_ports(pod)),
         "TENURE_PID_FILE": PID_FILE,
+        "TENURE_LOG_FORMAT": injection.log_format,
         # Set even so: a Service named tenure-status or tenure-forward would otherwise set them to its URL.
         "TENURE_STATUS_PORT": str(names.STATUS_PORT),
         "TENURE_FORWARD_PORT": str(names.FORWARD_PORT),
