@@ -26,6 +26,7 @@ exec java -Xmx64m -XX:TieredStopAtLevel=1 -cp /usr/share/java/zookeeper.jar \
 """
 
 
+@pytest.mark.timeout(600)  # seven JVMs start, four of them one after another
 def test_a_rolling_restart_and_a_lost_volume_end_no_tenure(world):
     # A long lease, since three JVMs share this machine with other tests. tests.bench.zookeeper tries the default.
     first = world.start(replicas=2, leaseDuration="8s", ensemble={"replicas": 3})
@@ -45,7 +46,7 @@ def test_a_rolling_restart_and_a_lost_volume_end_no_tenure(world):
 
     before = uids(world.ensemble_pods().values())
     world.kube.patch("LeadershipGroup", "app", spec={"ensemble": {"resources": {"limits": {"memory": "400Mi"}}}})
-    assert settled(world, 3, replacing=before)["bootstrap"] == founded["bootstrap"]
+    assert settled(world, 3, replacing=before, timeout=300)["bootstrap"] == founded["bootstrap"]
     assert load.settled(first.pod).stop().failures(since=start) == []
     assert world.leader() == first
 
