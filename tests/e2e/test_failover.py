@@ -94,48 +94,65 @@ def test_reachable_agents_name_the_new_leader_and_one_that_is_cut_off_names_nobo
     assert {agent_says(world, pod)["leader"] for pod in nodes if nodes[pod] != nodes[c]} == {b.pod}
 
 
-def test_the_leader_outlasts_one_ensemble_node_but_not_the_majority(world):
-    a = world.start(replicas=2, ensemble={"replicas": 3})
+def remove(world, *pods):
+    """Deletes pods for good: while the quota stands, they are not made again."""
+    if not world.kube.get("ResourceQuota", "no-pods"):
+        world.kube.create("ResourceQuota", "no-pods", spec={"hard": {"pods": "0"}})
+    for pod in pods:
+        world.kube.delete("Pod", pod, grace=1)
+    wait_for(lambda: not set(pods) & set(world.pods.now), f"{pods} to go", 30)
+
+
+def bring_back(world):
+    world.kube.delete("ResourceQuota", "no-pods")
+    # Any change to a StatefulSet ends its controller's back-off.
+    nudge = {"annotations": {"e2e.tenure.dev/nudge": str(time.time())}}
+    world.kube.patch("StatefulSet", names.ensemble_objects("app"), metadata=nudge)
+    wait_for(lambda: sum(map(is_ready, world.ensemble_pods().values())) == 3, "the ensemble's pods", 120)
+    world.condition("Ready", "True")
+
+
+def start_on_three_nodes(world):
+    """The leader, a load that reaches it, and the pod that leads the ensemble itself."""
+    world.start(replicas=2, ensemble={"replicas": 3})
     wait_for(lambda: all_nodes_serve(world), "the whole ensemble", 60, 0.2)
-    load = world.load().settled(a.pod)
-    addresses = {pod["status"]["podIP"] for pod in world.ensemble_pods().values()}
+    load = world.load().settled(world.leader().pod)
+    return world.leader(), load, world.kube.get("Ensemble", "app")["status"]["leader"]
 
-    # While this quota stands, a deleted pod is not made again.
-    def remove(*pods):
-        if not world.kube.get("ResourceQuota", "no-pods"):
-            world.kube.create("ResourceQuota", "no-pods", spec={"hard": {"pods": "0"}})
-        for pod in pods:
-            world.kube.delete("Pod", pod, grace=1)
-        wait_for(lambda: not set(pods) & set(world.pods.now), f"{pods} to go", 30)
 
-    def bring_back():
-        world.kube.delete("ResourceQuota", "no-pods")
-        # Any change to a StatefulSet ends its controller's back-off.
-        nudge = {"annotations": {"e2e.tenure.dev/nudge": str(time.time())}}
-        world.kube.patch("StatefulSet", names.ensemble_objects("app"), metadata=nudge)
-        wait_for(lambda: sum(map(is_ready, world.ensemble_pods().values())) == 3, "the ensemble's pods", 120)
-        world.condition("Ready", "True")
-
+# Alone, because the ensemble has about a second to elect, and cannot while other tests take the CPU.
+@pytest.mark.disruptive
+def test_the_leader_outlasts_the_ensembles_own_leader(world):
+    a, load, store_leader = start_on_three_nodes(world)
     since = time.time()
-    remove(world.kube.get("Ensemble", "app")["status"]["leader"])
+    remove(world, store_leader)
     assert_undisturbed(world, load, a, since)
 
-    remove(min(world.ensemble_pods()))
+
+def test_the_leader_outlasts_one_ensemble_node_but_not_the_majority(world):
+    a, load, store_leader = start_on_three_nodes(world)
+    addresses = {pod["status"]["podIP"] for pod in world.ensemble_pods().values()}
+
+    since = time.time()
+    remove(world, min(world.ensemble_pods().keys() - {store_leader}))
+    assert_undisturbed(world, load, a, since)
+
+    remove(world, min(world.ensemble_pods()))
     lost = time.time()
     wait_for(lambda: not world.labelled(), "the label to go", 30)
-    assert "ensemble" in world.condition("LeaderElected", "False")["message"].lower()
+    world.condition("LeaderElected", "False", saying="Ensemble app does not serve")
     world.condition("Ready", "False")
     assert not world.status().get("leader")
     assert load.answers(since=lost + LEASE) == []
 
-    bring_back()
+    bring_back(world)
     b = world.leader(after=a)
     load.settled(b.pod)
 
     # With no pod left, the ensemble's names do not resolve at all.
-    remove(*world.ensemble_pods())
+    remove(world, *world.ensemble_pods())
     wait_for(lambda: not world.labelled(), "the label to go", 30)
-    bring_back()
+    bring_back(world)
     load.settled(world.leader(after=b).pod)
     assert not addresses & {pod["status"]["podIP"] for pod in world.ensemble_pods().values()}
 

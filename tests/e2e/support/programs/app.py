@@ -9,6 +9,7 @@ It listens on 8080 and 8081, takes a PROXY header if one comes, and runs on the 
 With IGNORE_SIGTERM set, it outlives SIGTERM.
 """
 
+import _thread
 import json
 import os
 import signal
@@ -89,6 +90,10 @@ class Handler(BaseHTTPRequestHandler):
 
 class Server(ThreadingHTTPServer):
     request_queue_size = 1024
+
+    def process_request(self, *arguments):
+        # Thread.start() waits for the new thread to run, which limits the rate of accepting on a busy machine.
+        _thread.start_new_thread(self.process_request_thread, arguments)
 
     def server_bind(self):
         # Not HTTPServer's own, which waits for a reverse lookup.
