@@ -210,7 +210,7 @@ class Session:
                     # A server without a quorum hangs up only after the TLS handshake, which takes CPU that it
                     # needs for its election. One may just be starting; two mean that there is an election.
                     if link.answered_at and (hang_ups := hang_ups + 1) > 1:
-                        await asyncio.sleep(min(max(ELECTION_PAUSE, 2 * (clock.now() - tried_at)), 1.0))
+                        await asyncio.sleep(min(max(ELECTION_PAUSE, 2 * (clock.now() - tried_at)), 2 * ELECTION_PAUSE))
             # Quick while a holder can still ride the outage out, then easier on servers that are starting.
             await asyncio.sleep(min(0.025 + (clock.now() - began) / 30, 1.0))
 
