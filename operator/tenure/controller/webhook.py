@@ -86,6 +86,7 @@ class Webhook:
             store=address,
             image_pull_secrets=options.image_pull_secrets,
             image_pull_policy=options.image_pull_policy,
+            log_format=options.log_format,
         )
         return injection.inject(pod, wanted)
 
