@@ -1,5 +1,6 @@
 """Upgrading the chart, and renewing certificates, while groups serve."""
 
+import json
 import time
 from datetime import UTC, datetime
 
@@ -18,7 +19,8 @@ pytestmark = [pytest.mark.disruptive, pytest.mark.backends("Raft")]
 
 
 @pytest.fixture
-def install(cluster, world, tmp_path):
+def install(cluster, tmp_path):
+    """Ask for it before `world`, so that the ensemble is gone and need not roll again when the values come back."""
     with reinstalling(cluster, tmp_path) as install:
         yield install
 
@@ -28,7 +30,7 @@ def certificate(world):
     return x509.load_pem_x509_certificate(secret_files(secret)[tls.CERT_FILE])
 
 
-def test_an_upgrade_and_the_renewal_of_every_certificate_fail_no_request_and_end_no_tenure(world, cluster, install):
+def test_an_upgrade_and_the_renewal_of_every_certificate_fail_no_request_and_end_no_tenure(install, world, cluster):
     first = world.start(replicas=2)
     settled(world, 3)
     nodes, members, original = uids(world.ensemble_pods().values()), list(world.members()), certificate(world)
@@ -36,7 +38,7 @@ def test_an_upgrade_and_the_renewal_of_every_certificate_fail_no_request_and_end
 
     # The same image under its full name is a new one to Kubernetes and to the operator.
     repository = f"docker.io/library/{cluster.image.rpartition(':')[0]}"
-    install(f"image.repository={repository}", "certificateLifetime=30s")
+    install(f"image.repository={repository}", "certificateLifetime=30s", "log.format=json")
     settled(world, 3, replacing=nodes)
     assert all(p["spec"]["containers"][0]["image"].startswith(repository) for p in world.ensemble_pods().values())
     outdated = world.condition("PodsCurrent", "False", saying="old")["message"]
@@ -60,3 +62,7 @@ def test_an_upgrade_and_the_renewal_of_every_certificate_fail_no_request_and_end
     assert not any(
         c["restartCount"] for s in statuses for c in s["containerStatuses"] + s.get("initContainerStatuses", [])
     )
+
+    logs = [*cluster.operator_logs().values(), *map(world.kube.logs, world.ensemble_pods())]
+    for log in [*logs, world.kube.logs(newcomer, names.AGENT_CONTAINER)]:
+        assert log and all(json.loads(line)["level"] for line in log.splitlines())

@@ -1,11 +1,12 @@
 """Limiting the operator to some namespaces, and removing it, while groups serve."""
 
+import json
 import time
 
 import pytest
 
 from tests.e2e.support.cluster import OPERATOR_NAMESPACE
-from tests.e2e.support.kube import Kube
+from tests.e2e.support.kube import ApiError, Kube, condition
 from tests.e2e.support.release import RELEASE, reinstalling
 from tests.support.waiting import wait_for
 
@@ -14,34 +15,78 @@ pytestmark = [pytest.mark.disruptive, pytest.mark.backends("Raft")]
 
 @pytest.fixture
 def install(cluster, world, tmp_path):
+    """After `world`, which needs an operator to save its evidence."""
     with reinstalling(cluster, tmp_path) as install:
         yield install
 
 
-def test_a_limited_operator_lets_a_namespace_go_and_an_uninstall_leaves_groups_serving(world, cluster, install):
-    doomed = Kube(f"{world.namespace}-doomed")
-    doomed.create("Namespace", doomed.namespace)
-    try:
-        install(f"watchNamespaces={{default,{world.namespace},{doomed.namespace}}}")
-        doomed.create("LeadershipGroup", "app", spec={"ensemble": {"replicas": 1}})
-        first = world.start(replicas=1, ensemble={"replicas": 1})
-        assert doomed.get("LeadershipGroup", "app")["metadata"]["finalizers"]
-    finally:
-        doomed.delete("Namespace", doomed.namespace)
+@pytest.fixture
+def neighbour(world):
+    """Makes more namespaces."""
+    made = []
+
+    def make(name):
+        made.append(kube := Kube(f"{world.namespace}-{name}"))
+        kube.create("Namespace", kube.namespace)
+        return kube
+
+    yield make
+    for kube in made:
+        if (kube.get("Namespace", kube.namespace) or {}).get("status", {}).get("phase") == "Active":
+            kube.delete("Namespace", kube.namespace)
+
+
+def finalizers(kube):
+    return kube.get("LeadershipGroup", "app")["metadata"].get("finalizers")
+
+
+def try_pod(kube, template):
+    return kube.create("Pod", "a", template["metadata"], dry_run="All", spec=template["spec"])
+
+
+def with_no_webhook_only_labelled_pods_are_refused(world, cluster):
+    change = {"webhooks": [{"name": "inject.tenure.dev", "clientConfig": {"service": {"name": "absent"}}}]}
+    cluster.kubectl("patch", "mutatingwebhookconfiguration", "tenure-webhook", "--patch", json.dumps(change))
+    template = world.template(log=False)
+
+    def refused():
+        try:
+            try_pod(world.kube, template)
+        except ApiError as error:
+            return "failed calling webhook" in str(error)
+
+    wait_for(refused, "a labelled pod to be refused", 20, 0.1)
+    assert try_pod(world.kube, template | {"metadata": {}})
+
+
+def test_a_limited_operator_lets_a_namespace_go_and_an_uninstall_leaves_groups_serving(
+    world, cluster, install, neighbour
+):
+    doomed, dropped = neighbour("doomed"), neighbour("dropped")
+    dropped.create("LeadershipGroup", "app", spec={"ensembleRef": {"name": "absent"}})
+    wait_for(lambda: finalizers(dropped), "a finalizer", 30, 0.1)
+
+    install(f"watchNamespaces={{default,{world.namespace},{doomed.namespace}}}", "replicas=1")
+    doomed.create("LeadershipGroup", "app", spec={"ensemble": {"replicas": 1}})
+    world.group(ensemble={"replicas": 1})
+    world.workload(replicas=1)
+    wait_for(lambda: condition(doomed.get("LeadershipGroup", "app"), "Ready").get("status") == "True", "Ready", 60, 0.2)
+    assert finalizers(doomed)
+    doomed.delete("Namespace", doomed.namespace)
+    first = world.leader()
     load, start = world.load().settled(first.pod), time.time()
 
-    template = world.template(log=False)
-    elsewhere = Kube("kube-public").create("Pod", "a", template["metadata"], dry_run="All", spec=template["spec"])
-    assert "initContainers" not in elsewhere["spec"]
+    assert "initContainers" not in try_pod(dropped, world.template(log=False))["spec"]
     account = f"--as=system:serviceaccount:{OPERATOR_NAMESPACE}:tenure"
-    for namespace, answer in ((world.namespace, "yes"), ("kube-public", "no")):
+    for namespace, answer in ((world.namespace, "yes"), (dropped.namespace, "no")):
         asked = cluster.kubectl("auth", "can-i", "get", "secrets", "-n", namespace, account, check=False)
         assert asked.stdout.strip() == answer
-    wait_for(lambda: not doomed.get("Namespace", doomed.namespace), "the namespace to go", 90, 0.5)
+    with_no_webhook_only_labelled_pods_are_refused(world, cluster)
+    wait_for(lambda: not doomed.get("Namespace", doomed.namespace), "the namespace to go", 90, 0.2)
 
-    assert world.kube.get("LeadershipGroup", "app")["metadata"]["finalizers"]
+    assert finalizers(world.kube) and finalizers(dropped)
     cluster.helm("uninstall", *RELEASE, "--wait")
-    assert not world.kube.get("LeadershipGroup", "app")["metadata"].get("finalizers")
+    assert not finalizers(world.kube) and not finalizers(dropped)
     kinds = "mutatingwebhookconfigurations,clusterroles,clusterrolebindings,roles,secrets,serviceaccounts,jobs"
     assert cluster.kubectl("get", kinds, "-A", "-l", "app.kubernetes.io/name=tenure", "-oname").stdout == ""
     wait_for(lambda: not cluster.system.list("Pod"), "the operator's pods to go", 60, 0.2)
