@@ -322,6 +322,55 @@ async def test_a_full_disk_stops_the_node_with_one_line_and_loses_nothing(tmp_pa
         assert [entry.key for entry in await store.list("k/", timeout=60)][: len(acknowledged)] == acknowledged
 
 
+async def test_a_leader_whose_write_fails_hands_over_before_it_exits(tmp_path):
+    async with RaftCluster(tmp_path) as cluster, writing(cluster):
+        leader = await cluster.leader()
+        # Its log is smaller than this, and its next write to the journal lies beyond it.
+        resource.prlimit(leader.process.pid, resource.RLIMIT_FSIZE, (4096, 4096))
+        await eventually(lambda: not leader.running, "the node to exit")
+        *_, last_news, error = leader.log.read_text().splitlines()
+        assert leader.process.returncode == 1
+        assert error.startswith(f"Error: cannot write to the data directory {leader.data}")
+        assert last_news.endswith(tuple(f": {node.address} leads" for node in cluster.nodes if node is not leader))
+
+
+async def test_editing_peers_grows_a_cluster_and_shrinks_it_away_from_its_leader(tmp_path):
+    cluster = RaftCluster(tmp_path)
+    first, _, last = cluster.nodes
+
+    async def give_list(wanted, nodes):
+        for node in nodes:
+            if node.running:
+                assert await node.terminate() == 0
+            node.arguments = ["--peers", ",".join(other.address for other in wanted)]
+            node.start()
+            await eventually(lambda node=node: is_alive(node), "the node to start", timeout=60)
+
+        async def resized():
+            status = await cluster.admin.status((await cluster.leader()).direct)
+            members = {(member.address, member.voter) for member in status.members}
+            return members == {(node.address, True) for node in wanted} and status.members_index <= status.commit
+
+        await eventually(resized, f"{len(wanted)} voters", timeout=60, interval=0.1)
+
+    store = cluster.store()
+    try:
+        await give_list([first], [first])
+        version = await put(store, "k", b"v")
+        await give_list(cluster.nodes, cluster.nodes[::-1])
+        leader = await cluster.leader()
+        stays = last if leader is first else first
+        await give_list([stays], [stays, *(node for node in cluster.nodes if node is not stays)])
+        for node in cluster.nodes:
+            if node is not stays:
+                node.kill()
+        await put(store, "other", b"v")
+        assert (await store.get("k", timeout=30)).version == version
+    finally:
+        await store.close()
+        cluster.stop()
+
+
 async def test_nodes_given_their_peers_found_a_cluster_and_replace_a_wiped_founder_unaided(tmp_path):
     cluster = RaftCluster(tmp_path, tls=True)
     for node in cluster.nodes:

@@ -95,6 +95,7 @@ def edit(name, change):
         ("stopped", sql("DELETE FROM journal WHERE row = 3"), "fails its check"),
         ("stopped", sql("DELETE FROM journal WHERE row = 1"), "lost its beginning"),
         ("stopped", sql("DROP TABLE journal"), "is damaged"),
+        ("stopped", sql("DELETE FROM journal"), "never restore it from a backup"),
         ("stopped", sql("PRAGMA application_id = 1"), "not a Tenure database"),
         ("stopped", sql("PRAGMA user_version = 2"), "has format 2"),
         ("stopped", lambda directory: (directory / "raft.db").unlink(), "is missing"),
@@ -128,6 +129,7 @@ def test_a_second_node_on_one_directory_exits_with_one_line_and_harms_nothing(st
     [
         (["--advertise", "a:b"], "'a:b' is not an address"),
         (["--peers", "other:1"], "must name this node's own address, 127.0.0.1:4050"),
+        (["--peers", " ,"], "names no address"),
         (["--peers", "127.0.0.1,a,A:4050"], "an address twice"),
         (["--credentials", "."], "cannot use ca.crt, tls.crt and tls.key"),
     ],

@@ -35,7 +35,7 @@ from tenure.cli import options
 @click.option(
     "--peers",
     metavar="HOST[:PORT],...",
-    help="Every node's advertised address, this one's too, for a cluster that runs without the operator.",
+    help="The advertised address of every wanted node, for a cluster that runs without the operator.",
 )
 @click.option("--listen", metavar="IP", show_default="all addresses with TLS, else 127.0.0.1", help="Where to listen.")
 @click.option(
@@ -70,7 +70,7 @@ def command(
     from tenure import tls, web
     from tenure.raft import server, status, steward, wire
     from tenure.raft.admin import Admin
-    from tenure.raft.storage import StorageError
+    from tenure.raft.storage import DATABASE, StorageError
 
     try:
         endpoint = wire.parse_address(advertise)
@@ -78,8 +78,11 @@ def command(
     except ValueError as error:
         raise click.UsageError(str(error)) from None
     address = wire.format_address(endpoint)
-    if peers is not None and others.count(address) != 1:
-        raise click.UsageError(f"--peers must name this node's own address, {address}, once")
+    if peers is not None and not others:
+        raise click.UsageError("--peers names no address")
+    # A node that is to leave gets the new list too: with the old one it would keep itself in while it led.
+    if others and address not in others and not (data / DATABASE).exists():
+        raise click.UsageError(f"--peers must name this node's own address, {address}")
     if len(set(others)) != len(others):
         raise click.UsageError("--peers names an address twice")
     if credentials:
@@ -106,7 +109,13 @@ def command(
             server.serve(data, host, port or endpoint[1], address, credentials) as node,
             web.listen(status.handler(node), host, status_port),
         ):
-            logging.getLogger("tenure.raft").info("node %s is listening as %s", node.node.core.ballot.node, address)
+            log, core = logging.getLogger("tenure.raft"), node.node.core
+            if others and address not in others:
+                log.warning("--peers leaves out this node, %s: stop it only once it has been removed", address)
+            log.info("node %s is listening as %s", core.ballot.node, address)
+            if not core.ballot.cluster:
+                founder = f"the node at {others[0]}" if others else "the operator (there is no --peers)"
+                log.info("this node is new, and waits for a leader or %s to make it a member", founder)
             node.failure.add_done_callback(lambda _: stop.set())
             keeper = asyncio.create_task(steward.run(node.node, others, Admin(credentials))) if others else None
             await stop.wait()

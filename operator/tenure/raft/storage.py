@@ -24,7 +24,7 @@ FORMAT = 1
 DATABASE, LOCK = "raft.db", "lock"
 _APPLICATION_ID = int.from_bytes(b"TNRE")
 _INSERT = "INSERT INTO journal VALUES (?, ?, ?)"
-_REMEDY = "nothing was changed; restore it, or empty it to let this node rejoin as a new one"
+_REMEDY = "nothing was changed; empty it to let this node rejoin as a new one, and never restore it from a backup"
 
 
 class StorageError(Exception):
