@@ -2,7 +2,7 @@
 
     python -m tests.bench.raft [--only reads|writes|failover|idle|memory] [--faults 7] [--renewals 1000000]
 
-Only the failover, idle and memory parts use Tenure's own client. The first two of those have TLS on.
+Each part writes out/raft-PART.json as it ends. Only failover and idle use Tenure's own client, and they have TLS on.
 """
 
 import argparse
@@ -11,8 +11,10 @@ import json
 import os
 import random
 import statistics
+import sys
 import tempfile
 import time
+import traceback
 from contextlib import aclosing, suppress
 from pathlib import Path
 
@@ -21,7 +23,7 @@ import uvloop
 from tenure.election.membership import Membership
 from tenure.election.records import Holder
 from tenure.store.base import Committed
-from tests.bench.raft_load import VALUE, Etcd, EtcdClient, TenureClient
+from tests.bench.raft_load import VALUE, Etcd, EtcdClient, Renewals, TenureClient
 from tests.support.contenders import KEYS, write_roster
 from tests.support.raft import RaftCluster
 from tests.support.waiting import eventually
@@ -65,7 +67,7 @@ async def drive(clients, seconds, pids):
     for client in clients:
         client.transport.abort()
     if failures or not latencies:
-        raise SystemExit(f"{len(failures)} requests failed and {len(latencies)} succeeded: is the machine busy?")
+        raise RuntimeError(f"{len(failures)} requests failed and {len(latencies)} succeeded: is the machine busy?")
     return {
         "per second": len(latencies) / took,
         "median us": statistics.median(latencies) * 1e6,
@@ -159,21 +161,22 @@ async def failover(directory, options):
                 found[f"tenure {fault} (aim: 600 ms)"] = spread(gaps)
         found["tenures ended (aim: 0)"] = ended
         tasks[0].cancel()
-    async with Etcd(directory) as etcd:
+    # Our election timeout in place of its default of 1 s. It allows no heartbeat longer than a fifth of that.
+    async with Etcd(directory, {"election-timeout": 300, "heartbeat-interval": 60}) as etcd:
         gaps = []
-        for _ in range(3):
+        for _ in range(options.faults):
             leader, ok = await etcd.leader(), False
             began = time.perf_counter()
             etcd.processes[leader].kill()
             while not ok:
                 client = await EtcdClient(f"k{random.random()}", "write").connect(etcd.addresses[leader - 1])
                 with suppress(TimeoutError):
-                    ok = await asyncio.wait_for(client.once(), 0.1)
+                    ok = await asyncio.wait_for(client.once(), 0.05)
                 client.transport.abort()
             gaps.append(time.perf_counter() - began)
             etcd.processes[leader].wait()
             etcd.start(leader)
-        found["etcd kill (its default timeout is 1 s)"] = spread(gaps)
+        found["etcd kill (with our election timeout, tried every 50 ms)"] = spread(gaps)
     return found
 
 
@@ -197,27 +200,21 @@ async def idle(directory, _):
 
 
 async def memory(directory, options):
-    found, done = {}, 0
+    """If time runs out it stops early, and the label says how many renewals were made."""
+    found, began = {}, time.monotonic()
     async with RaftCluster(directory) as cluster:
-        store = cluster.store()
-
-        async def renew(key, goal):
-            nonlocal done
-            while done < goal:
-                entry = await store.get(key, timeout=30)
-                version = entry and entry.version
-                while done < goal:
-                    if not isinstance(outcome := await store.txn({key: version}, {key: VALUE}, timeout=30), Committed):
-                        break
-                    version, done = outcome.versions[key], done + 1
-
+        load = Renewals()
         for goal in (options.renewals // 10, options.renewals):
-            await asyncio.gather(*(renew(f"lease/{n}", goal) for n in range(512)))
+            while load.done < goal and (left := began + options.memory_seconds - time.monotonic()) > 0:
+                await load.run((await cluster.leader()).address, goal, left)
             sizes = [sum(path.stat().st_size for path in node.data.iterdir()) for node in cluster.nodes]
-            found[f"after {goal} renewals"] = {
+            label = f"after {load.done} renewals" + ("" if load.done >= goal else f" (OUT OF TIME before {goal})")
+            found[label] = {
                 "MiB of memory (aim: 45)": [resident_mib(node.process.pid) for node in cluster.nodes],
                 "MiB of disk": [round(size / 2**20, 1) for size in sizes],
+                "seconds": round(time.monotonic() - began),
             }
+            print(f"  {label}: {found[label]}", file=sys.stderr, flush=True)
     return found
 
 
@@ -226,14 +223,25 @@ async def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", choices=parts, action="append")
     parser.add_argument("--renewals", type=int, default=1_000_000)
+    parser.add_argument("--memory-seconds", type=float, default=100)
     parser.add_argument("--faults", type=int, default=7)
-    options, results = parser.parse_args(), {}
+    options, failed = parser.parse_args(), []
     OUT.mkdir(exist_ok=True)
     for name in options.only or parts:
-        with tempfile.TemporaryDirectory(dir=OUT) as directory:  # the system's may be in memory, where fsync is free
-            results[name] = await parts[name](Path(directory), options)
-        print(name, *(f"  {label}: {value}" for label, value in results[name].items()), sep="\n", flush=True)
-    (OUT / "raft.json").write_text(json.dumps(results, indent=2) + "\n")
+        file = OUT / f"raft-{name}.json"
+        file.unlink(missing_ok=True)
+        try:
+            # The system's temporary directory may be in memory, where fsync is free.
+            with tempfile.TemporaryDirectory(dir=OUT) as directory:
+                result = await parts[name](Path(directory), options)
+        except Exception:
+            traceback.print_exc()
+            failed.append(name)
+            continue
+        print(name, *(f"  {label}: {value}" for label, value in result.items()), sep="\n", flush=True)
+        file.write_text(json.dumps(result, indent=2) + "\n")
+    if failed:
+        raise SystemExit(f"failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ A gRPC library would cost more CPU than etcd does, so the little HTTP/2 and prot
 import asyncio
 import shutil
 import subprocess
+from contextlib import closing, suppress
 
 from tenure.raft import wire
 from tenure.raft.machine import Txn
@@ -58,6 +59,39 @@ class TenureClient(Client):
                 self.on_answer(frame.version is not None)
             elif isinstance(frame, wire.Value | wire.Failed):
                 self.on_answer(bool(getattr(frame, "item", None)))
+
+
+class Renewals:
+    """Rewrites 512 keys, each on condition of its version, with all of them in flight on one connection."""
+
+    KEYS = tuple(f"lease/{n}" for n in range(512))
+
+    def __init__(self):
+        self.done = 0
+
+    async def run(self, address, goal, seconds):
+        """Returns at the goal, when the time is up, or when that node stops leading."""
+        reader, writer = await asyncio.open_connection(*wire.parse_address(address))
+        decoder, waiting = wire.Decoder(), 0
+        writer.write(TenureClient.GREETING + b"".join(wire.encode(wire.Get(*each)) for each in enumerate(self.KEYS)))
+        with closing(writer), suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self.done < goal and (data := await reader.read(4096)):
+                    decoder.feed(data)
+                    requests = []
+                    while frame := decoder.next():
+                        if isinstance(frame, wire.Done) and frame.version:
+                            version, waiting, self.done = frame.version, waiting - 1, self.done + 1
+                        elif isinstance(frame, wire.Value):
+                            version = frame.item and frame.item[1]
+                        elif isinstance(frame, wire.Done | wire.Failed):
+                            return
+                        else:
+                            continue
+                        if self.done + waiting < goal:
+                            key, waiting = self.KEYS[frame.id], waiting + 1
+                            requests.append(wire.encode(wire.Propose(frame.id, Txn({key: version}, {key: VALUE}, []))))
+                    writer.write(b"".join(requests))
 
 
 def _frame(kind, flags, stream, body):
@@ -126,18 +160,18 @@ class EtcdClient(Client):
 
 
 class Etcd:
-    """Three members with etcd's defaults, which include fsync."""
+    """Three members with etcd's defaults, which include fsync, but for `flags`."""
 
-    def __init__(self, directory):
+    def __init__(self, directory, flags=()):
         if not shutil.which("etcd"):
-            raise SystemExit("etcd is not on PATH; `make bench` installs it")
-        self._directory = directory
+            raise RuntimeError("etcd is not on PATH; `make bench` installs it")
+        self._directory, self._flags = directory, dict(flags)
         self.addresses = [f"127.0.0.1:{free_port('127.0.0.1')}" for _ in range(3)]
         self._peers = [f"http://127.0.0.1:{free_port('127.0.0.1')}" for _ in range(3)]
         self.processes = [None] * 3
 
     def start(self, n):
-        flags = {
+        flags = self._flags | {
             "name": n,
             "data-dir": self._directory / f"etcd-{n}",
             "initial-cluster": ",".join(f"{n}={peer}" for n, peer in enumerate(self._peers)),
