@@ -176,6 +176,12 @@ def test_an_ensemble_that_serves_but_cannot_follow_its_spec_says_why():
     assert line == "Ensemble app (Raft): ready, 2/3 nodes serve, not settled: no room"
 
 
+def test_members_are_said_to_be_electing_only_while_the_ensemble_answers():
+    app = group()
+    statuses = (reported(app, [pod("a", app)], overdue=overdue) for overdue in (False, True))
+    assert [condition_of(each, "LeaderElected")["reason"] for each in statuses] == ["Electing", "EnsembleUnavailable"]
+
+
 def test_a_leader_that_cannot_be_vouched_for_keeps_its_place_and_status_says_so():
     doubted = reported(led(group(), "a", 7), in_doubt=["main"])
     assert (doubted["status"]["leader"], condition_of(doubted, "LeaderElected")["status"]) == ("a", "Unknown")

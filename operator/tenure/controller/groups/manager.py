@@ -21,7 +21,7 @@ from tenure.controller.groups.evidence import Routed
 from tenure.controller.groups.publisher import Publisher
 from tenure.controller.groups.router import Goal, Pass, pods_of, targets_of
 from tenure.controller.groups.routing import Mark, Route
-from tenure.controller.groups.session import Session
+from tenure.controller.groups.session import SURVEY_PERIOD, Session
 from tenure.controller.kinds import ENSEMBLES, GROUPS, MEMBER_PODS, Key, Obj
 from tenure.controller.kube import ApiError
 from tenure.controller.reporting import Condition, condition_of
@@ -277,13 +277,16 @@ class Groups:
             pods=pods,
             roster=session.roster,
             findings=session.findings,
+            overdue=session.overdue,
             in_doubt=[name for name, tracker in session.trackers.items() if tracker.in_doubt],
             curator_leaders={name: t.curator_leader for name, t in session.trackers.items() if t.curator_leader},
             outdated={kinds.name_of(pod): why for pod in members if (why := self._outdated(pod, group))},
             bypasses=services.bypasses(group, targets_of(self._frame, group), members),
             faults=[*faults, *(("Refused", why) for why in unrouted), *self._latch_faults(group)],
         )
-        return await state.publisher.publish(group, report.status(group, facts))
+        held_back = await state.publisher.publish(group, report.status(group, facts))
+        # An answer that comes late and brings no news wakes nobody.
+        return SURVEY_PERIOD if facts.overdue and facts.ready.status else held_back
 
     def _ready(self, group: Obj, state: _State) -> Condition:
         (namespace, name), spec, session = kinds.key_of(group), objects.spec_of(group), state.session

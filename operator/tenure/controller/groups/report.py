@@ -26,6 +26,7 @@ class Facts:
     pods: Sequence[Obj] = ()
     roster: Roster | None = None
     findings: Findings | None = None  # None: the store has not been read, so what came from it stays as it is
+    overdue: bool = False  # the store is late with its answer
     in_doubt: Sequence[str] = ()  # elections
     curator_leaders: Mapping[str, str] = field(default_factory=dict)
     outdated: Mapping[str, str] = field(default_factory=dict)  # why, by pod name
@@ -195,6 +196,8 @@ def _why_vacant(group: Obj, election: str, members: Sequence[MemberStatus], fact
     if not any(member.eligible for member in members):
         reasons = _by_reason({member.name: member.reason or "" for member in members})
         return "NoEligibleMember", f"no member can lead ({reasons}). Put that right on one of them."
+    if facts.overdue:
+        return "EnsembleUnavailable", "the ensemble is not answering. If it lasts, the condition Ready names the cause."
     return "Electing", "the members are electing one, which takes up to a lease. If it lasts, read their agents' logs."
 
 

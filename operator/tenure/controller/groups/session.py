@@ -41,6 +41,7 @@ class Session:
         self.findings: Findings | None = None
         self.outage: str | None = None  # why the store does not serve
         self._roster_version: str | None = None
+        self._served_at = clock.now()
         self._routed = routed
         self._changed = changed
         self._latches: Mapping[str, str] = {}
@@ -49,6 +50,11 @@ class Session:
         if store:
             self._start(("roster",), partial(self._follow_roster, store))
             self._start(("survey",), partial(self._survey, store))
+
+    @property
+    def overdue(self) -> bool:
+        """Whether a survey should have come back by now. A short lease can end before that counts as an outage."""
+        return clock.now() > self._served_at + SURVEY_PERIOD + SURVEY_RETRY
 
     def track(self, latches: Mapping[str, str]) -> None:
         """Follows exactly these elections. Each has its Curator latch, or an empty string."""
@@ -109,7 +115,8 @@ class Session:
             before, wait = (self.findings, self.outage), SURVEY_PERIOD
             try:
                 self.findings, self.outage = await survey.take(self.roster, self._roster_version), None
-                excused_until = clock.now() + wait + OUTAGE_AFTER
+                self._served_at = clock.now()
+                excused_until = self._served_at + wait + OUTAGE_AFTER
                 for name, (record, version) in survey.records.items():
                     if (tracker := self.trackers.get(name)) and record.holder and record.token > tracker.route.token:
                         tracker.observe(record, version)  # in case its watch is silent
