@@ -56,3 +56,20 @@ def test_data_is_not_called_lost_while_nodes_that_are_no_longer_wanted_are_silen
         a.start()
         a.do(a.administer, None, statuses.append)
         assert plan.next_step(["A"], statuses, s.founding, False, ["A", "B", "C"]).step == plan.Wait()
+
+
+@pytest.mark.parametrize("size", [3, 5])
+def test_a_lost_disk_is_removed_even_if_its_replacement_was_promoted_first(size):
+    """That happens when the ensemble is growing and the node misses one survey."""
+    with stage(0) as s:
+        a, b, _ = s.nodes
+        others = a.raft.log.members
+        b.wipe()
+        b.start()
+        for voter in False, True:
+            members = (*others, Member(b.id, b.name, voter))
+            a.do(a.administer, ChangeMembers(a.name, a.id, s.ensemble.cluster, members, a.raft.log.members_index))
+            s.run(0.5)
+        s.require(len(a.raft.voters) == 4, "the replacement was not promoted")
+        s.resize(size)
+        s.require(a.raft.voters == {node.id for node in s.nodes}, "the lost disk still counts as a voter")

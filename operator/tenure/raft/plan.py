@@ -195,7 +195,8 @@ def _with_leader(
     learners = [member for member in members if not member.voter]
     fit = [learner for learner in learners if learner.id in leader.caught_up]
     for member in gone:
-        if member.address not in wanted or any(learner.address == member.address for learner in fit):
+        replaced = any(other.address == member.address and other not in gone for other in (*fit, *voters))
+        if member.address not in wanted or replaced:
             return change(member, None, "removing the lost disk of")
     # An even number of voters survives no more failures than one fewer, so it is only passed through.
     completes = len(fit) + sum(voter.address in wanted for voter in voters) == len(wanted)
