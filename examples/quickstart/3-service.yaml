@@ -4,6 +4,8 @@ kind: Service
 metadata:
   name: hello
 spec:
+  # The lease says who serves. Without this, a leader that is marked NotReady for a moment refuses connections.
+  publishNotReadyAddresses: true
   selector:
     tenure.dev/group: hello
     tenure.dev/role: leader

@@ -161,7 +161,8 @@ def test_the_leader_outlasts_one_ensemble_node_but_not_the_majority(world):
 @pytest.mark.backends("Raft")
 def test_nothing_moves_while_the_operator_restarts_or_the_api_server_is_down_for_a_minute(world, cluster):
     a = world.start()
-    world.service("mine")
+    # As in the quickstart: a kubelet that restarts, or an outage, can mark the leader NotReady.
+    world.service("mine", publishNotReadyAddresses=True)
     load = world.load("app-leader", "mine").settled(a.pod)
     since = time.time()
 

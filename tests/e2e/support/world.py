@@ -109,11 +109,11 @@ class World:
         base["template"] = self.template(group, name, **template)
         return self.kube.create(kind, name, spec=base | (spec or {}))
 
-    def service(self, name="mine", group="app", target="gate-http", role=names.LEADER):
+    def service(self, name="mine", group="app", target="gate-http", role=names.LEADER, **spec):
         """A Service as a user writes it, with a role in its selector."""
         selector = {names.GROUP_LABEL: group, "tenure.dev/role": role}
         ports = [{"name": "http", "port": 80, "targetPort": target}]
-        return self.kube.create("Service", name, spec={"selector": selector, "ports": ports})
+        return self.kube.create("Service", name, spec={"selector": selector, "ports": ports, **spec})
 
     def start(self, name="app", replicas=3, **spec):
         """A group and its Deployment. Returns the leader, once every member could take over."""
@@ -225,6 +225,8 @@ class World:
         shutil.copytree(self._logs, folder / "served")
         statuses = [{m.time: {name: g.get("status") for name, g in m.objects.items()}} for m in self.groups.moments]
         files = {"status-history.jsonl": "\n".join(map(json.dumps, statuses))}
+        slices = [{m.time: {name: s.get("endpoints") for name, s in m.objects.items()}} for m in self.slices.moments]
+        files["slice-history.jsonl"] = "\n".join(map(json.dumps, slices))
         files["clients.txt"] = "\n".join(str(result) for load in self._loads for result in load.select())
         files["objects.txt"] = self.kubectl("get", "pods,svc,endpointslices,pvc,events", "-owide", check=False).stdout
         files["resources.yaml"] = self.kubectl("get", "leadershipgroups,ensembles", "-oyaml", check=False).stdout
