@@ -113,10 +113,7 @@ class Pass:
                 else:
                     self._gone.add(pod)
             case routing.WriteSlices(slices, route):
-                writes = [self._write_slice(each.name, route) for each in slices]
-                for result in await asyncio.gather(*writes, return_exceptions=True):
-                    if result is not None:
-                        raise result
+                await self._write_slices([each.name for each in slices], route)
             case routing.WritePod(pod, role, mark):
                 changes: Obj = {"labels": {names.role_label(self._election): role}}
                 if mark != pod.mark:
@@ -124,6 +121,15 @@ class Pass:
                 self._outside[pod.id] = await kube.patch(MEMBER_PODS, self._pods[pod.id], {"metadata": changes})
             case routing.WriteStatus(_, route):
                 await self._write_status(route)
+
+    async def _write_slices(self, due: list[str], route: Route) -> None:
+        # kube-proxy syncs at the first change and makes later ones wait a second. Sent all at once, any of them
+        # may be the late one, so the group's own Service goes ahead of those that users wrote.
+        own = [name for name in due if kinds.owned_by(self._slices[name][0].service, self._group)]
+        for batch in (own, [name for name in due if name not in own]):
+            for result in await asyncio.gather(*(self._write_slice(n, route) for n in batch), return_exceptions=True):
+                if result is not None:
+                    raise result
 
     async def _write_slice(self, name: str, route: Route) -> None:
         target, held = self._slices[name]

@@ -4,7 +4,7 @@ Every replica routes, from a view that may be old, and any write may arrive late
 Each write is conditional on the version in the view. And status, pods and slices carry a mark, (token, ended),
 that only rises. For a route with token t:
 
-  1. Point every slice at the leader, all at once.
+  1. Point every slice at the leader.
   2. If status names another pod, write `follower` and (status's token, ended) on it, even if it has no label:
      that spoils the version on which a late write of `leader` rests.
   3. Write the route to status, on condition of the version that step 2 used.
@@ -90,7 +90,7 @@ class Refresh:
 
 @dataclass(frozen=True, slots=True)
 class WriteSlices:
-    """Sent together: a write that misses kube-proxy's sync waits a second for the next."""
+    """In any order."""
 
     slices: tuple[SliceView, ...]
     route: Route

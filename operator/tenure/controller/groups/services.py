@@ -49,9 +49,8 @@ def selector_of(service: Obj) -> dict[str, str]:
 
 
 def targets(group: Obj, services: Iterable[Obj], pods: Sequence[Obj]) -> list[Target]:
-    """The group's own come first: of slices that are sent together, kube-proxy's sync may catch only the first."""
     found = []
-    for service in sorted(services, key=lambda each: not kinds.owned_by(each, group)):
+    for service in services:
         if election := _election_served(group, service, pods):
             for family in service["spec"].get("ipFamilies", ()):
                 # Unique to this group UID, so that no slice is ever somebody else's.
