@@ -14,7 +14,8 @@ FAILED = pytest.StashKey[bool]()
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         only = metafunc.definition.get_closest_marker("backends")
-        metafunc.parametrize("backend", only.args if only else BACKENDS)
+        spared = metafunc.definition.get_closest_marker("costly") and not os.environ.get("FULL")
+        metafunc.parametrize("backend", only.args if only else BACKENDS[:1] if spared else BACKENDS)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -47,7 +47,7 @@ def workers_started(world, pods):
     return sorted((int(words[1]), pod) for words, pod in lines if words[:1] == ["working"])
 
 
-@pytest.mark.backends("Raft")
+@pytest.mark.costly
 def test_jobs_and_workers_follow_the_leader(world):
     jobs = start(world, 'echo "working $TENURE_TOKEN"; exec sleep 3600')
     first = world.leader("hello")

@@ -175,7 +175,7 @@ def a_leader_that_loses_the_groups_label_loses_its_role(world, leader):
     world.load().settled(successor.pod)
 
 
-@pytest.mark.backends("Raft")
+@pytest.mark.costly
 def test_a_live_group_is_repaired_edited_and_handed_over(world):
     foreign = world.kube.create("Service", "app-leader", spec={"ports": [{"port": 9}]})
     leader = world.start(replicas=2)
@@ -188,7 +188,7 @@ def test_a_live_group_is_repaired_edited_and_handed_over(world):
     a_leader_that_loses_the_groups_label_loses_its_role(world, world.leader())
 
 
-@pytest.mark.backends("Raft")
+@pytest.mark.costly
 def test_a_group_that_is_made_again_shares_nothing_with_its_old_pods_and_deletion_never_hangs(world):
     name, election = "g" * 40, "e" * 15  # as long as a Service's name allows
     spec = {"ensembleRef": {"name": "shared"}, "elections": [{"name": election}]}

@@ -75,7 +75,7 @@ def test_a_leader_that_is_cut_off_answers_nobody_and_one_whose_node_stops_is_rep
 
 
 @pytest.mark.disruptive
-@pytest.mark.backends("Raft")
+@pytest.mark.costly
 def test_reachable_agents_name_the_new_leader_and_one_that_is_cut_off_names_nobody(world, cluster):
     a = world.start()
     world.kube.delete("Pod", a.pod)
@@ -158,7 +158,7 @@ def test_the_leader_outlasts_one_ensemble_node_but_not_the_majority(world):
 
 
 @pytest.mark.disruptive
-@pytest.mark.backends("Raft")
+@pytest.mark.costly
 def test_nothing_moves_while_the_operator_restarts_or_the_api_server_is_down_for_a_minute(world, cluster):
     a = world.start()
     # As in the quickstart: a kubelet that restarts, or an outage, can mark the leader NotReady.

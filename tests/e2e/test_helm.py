@@ -15,7 +15,7 @@ from tests.e2e.support.release import reinstalling
 from tests.e2e.support.world import HTTP
 from tests.support.waiting import wait_for
 
-pytestmark = [pytest.mark.disruptive, pytest.mark.backends("Raft")]
+pytestmark = [pytest.mark.disruptive, pytest.mark.costly]
 
 
 @pytest.fixture

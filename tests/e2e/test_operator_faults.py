@@ -75,7 +75,7 @@ def ask_for(world, pod):
 
 
 @pytest.mark.disruptive
-@pytest.mark.backends("Raft")
+@pytest.mark.costly
 def test_a_replica_with_late_writes_and_silent_watches_undoes_nothing_and_is_silent_when_idle(world, cluster):
     replica = Replica(world)
     a = world.start(ensemble={"replicas": 1})

@@ -39,7 +39,7 @@ def test_the_quickstart_sends_every_request_to_the_labelled_pod(world):
     assert len({pod["spec"]["nodeName"] for pod in world.ensemble_pods(GROUP).values()}) == 3
 
 
-@pytest.mark.backends("Raft")
+@pytest.mark.costly
 def test_a_deployment_applied_before_its_group_waits_for_it(world):
     group, *others = quickstart.bodies(world.backend)
     world.apply(*others)
@@ -100,7 +100,7 @@ def test_leadership_survives_a_deleted_leader_and_zero_replicas_and_ends_with_th
         assert world.tell(name, "/") == name
 
 
-@pytest.mark.backends("Raft")
+@pytest.mark.costly
 def test_groups_that_share_an_ensemble_elect_apart_and_a_pod_without_an_agent_never_leads(world):
     world.kube.create("Ensemble", "shared", spec={"backend": world.backend, "replicas": 1})
     for name in ("app", "other"):
@@ -130,7 +130,7 @@ def test_groups_that_share_an_ensemble_elect_apart_and_a_pod_without_an_agent_ne
 
 
 @pytest.mark.disruptive
-@pytest.mark.backends("Raft")
+@pytest.mark.costly
 def test_the_defaults_work_with_one_node(world, cluster):
     only, *others = cluster.nodes
     cluster.kubectl("cordon", *others)

@@ -12,7 +12,7 @@ from tests.e2e.support.kube import is_ready
 from tests.e2e.support.world import HTTP, SERVERS_IMAGE
 from tests.support.waiting import wait_for
 
-pytestmark = pytest.mark.backends("Raft")
+pytestmark = pytest.mark.costly
 
 UDP_SERVER = """
 import os, signal, socket

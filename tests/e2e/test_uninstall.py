@@ -10,7 +10,7 @@ from tests.e2e.support.kube import ApiError, Kube, condition
 from tests.e2e.support.release import RELEASE, reinstalling
 from tests.support.waiting import wait_for
 
-pytestmark = [pytest.mark.disruptive, pytest.mark.backends("Raft")]
+pytestmark = [pytest.mark.disruptive, pytest.mark.costly]
 
 
 @pytest.fixture
