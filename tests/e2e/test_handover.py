@@ -18,9 +18,10 @@ def test_twenty_transfers_and_deleted_pods_fail_no_connection(world):
     load, kept = start_load(world, leader), world.load(keep_alive=True, rate=15).settled(leader.pod)
 
     assert f"{leader.pod} leads" not in world.tenure("transfer", "app").stdout
-    leader = world.leader(after=leader)
+    before, leader = leader, world.leader(after=leader)
     for _ in range(19):
-        load.settled(leader.pod, run=1)
+        # Or each transfer would inherit the last one's backlog, and a small machine would never catch up.
+        handovers.routes_caught_up(world, load, before, leader)
         before, leader = leader, handovers.transfer(world, leader)
         assert (leader.pod != before.pod, leader.token) == (True, before.token + 1)
 
@@ -30,14 +31,14 @@ def test_twenty_transfers_and_deleted_pods_fail_no_connection(world):
     assert len(reached) == len({each[:2] for each in reached}) > len(kept.nodes)
     assert 0 < len(kept.failures()) <= 20 * len(kept.nodes)
 
-    # The last leader but one is a follower that stale routes still lead to.
+    # At once, so that stale routes may still lead to this follower.
     world.kube.delete("Pod", before.pod)
     leader = handovers.delete(world, leader)
     handovers.gone(world, before.pod)
     assert load.settled(leader.pod).stop().failures() == []
 
 
-@pytest.mark.backends("Raft")
+@pytest.mark.costly
 def test_a_deployment_rolls_with_no_pod_to_spare_and_its_leader_can_be_evicted(world):
     world.group()
     world.workload(spec={"strategy": {"rollingUpdate": {"maxUnavailable": 0, "maxSurge": 1}}})
@@ -58,7 +59,7 @@ def test_a_deployment_rolls_with_no_pod_to_spare_and_its_leader_can_be_evicted(w
     assert load.settled(world.leader(after=leader).pod).stop().failures() == []
 
 
-@pytest.mark.backends("Raft")
+@pytest.mark.costly
 def test_a_statefulset_rolls_and_its_own_hooks_still_run(world):
     world.group()
     hook = {"preStop": {"exec": {"command": ["sh", "-c", "sleep 2; touch /log/$POD.hook-ran"]}}}
@@ -72,7 +73,7 @@ def test_a_statefulset_rolls_and_its_own_hooks_still_run(world):
     assert ran == {"app-0", "app-1"}
 
 
-@pytest.mark.backends("Raft")
+@pytest.mark.costly
 def test_a_drain_fails_nobody_and_a_killed_app_only_its_own_even_with_no_control_plane(world, cluster):
     first = world.start()
     candidates(world)

@@ -32,7 +32,7 @@ from tenure.election.records import Holder, Value
 
 MAX_DATA = 64 * 1024
 MAX_CONTROL = 2048
-MAX_IDLE_LINKS = 64
+MAX_IDLE_LINKS = 256
 HANDSHAKE_TIMEOUT = 5.0
 IDLE_TIMEOUT = 300.0
 # TLS that is shut down by force loses what a slow client has yet to read.
@@ -124,6 +124,13 @@ class Link(End):
         if isinstance(self.owner, Spare):
             self.owner.lost(self)  # or its timer would keep the link's buffers alive
         super().reset()
+
+    def hang_up(self) -> None:
+        """Closes a spare link. With no END, so that a connection that has just chosen it tries another."""
+        if self.owner:
+            self.owner.lost(self)
+        self.owner = None
+        super().close()
 
     def begin_again(self) -> None:
         self.eof = self._ended = False

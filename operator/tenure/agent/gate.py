@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import socket
 from collections import Counter
 from collections.abc import Callable
@@ -21,7 +22,8 @@ log = logging.getLogger(__name__)
 
 MAX_HELD = 4096
 MAX_LINKS = 1024  # in each direction; one costs ten times the memory of a plain connection
-MAX_HANDSHAKES = 4  # at once: in a burst, waiting for a link to come free is far cheaper than making one
+MAX_HANDSHAKES = 8  # at once: in a burst, waiting for a link to come free is far cheaper than making one
+MOVING = 1.0  # a queue for the leader is moving if one of its connections got through this lately
 IDLE = 0.05
 STRANDED = 0.5  # how long the last bytes of an ended tenure may take to arrive over a link
 FIRST_RETRY, LAST_RETRY = 0.02, 0.25
@@ -76,6 +78,7 @@ class Gate:
         self._unlinked: dict[Connection, None] = {}  # waiting only for a link
         self._stranded: dict[Connection, float] = {}
         self._last_ended = 0  # a token whose holder said that it takes no more
+        self._forwarded_at = -math.inf
         self._tick: asyncio.TimerHandle | None = None
         self._departure = asyncio.Event()
         self._undo = [self.election.subscribe(self._changed), self.election.add_stopper(self._drain)]
@@ -133,6 +136,8 @@ class Gate:
 
     def placed(self, connection: Connection) -> None:
         del self.waiting[connection]
+        if not connection.local:
+            self._forwarded_at = connection.heard_at
         self.counts[connection.port.name, "served" if connection.local else "forwarded"] += 1
 
     def move(self, connection: Connection) -> None:
@@ -292,8 +297,10 @@ class Gate:
 
     def _on_tick(self) -> None:
         now = clock.now()
+        # Those who queue for a leader that is taking connections are about to be served.
+        patience = hold_time(self._roster) if now < self._forwarded_at + MOVING else 0.0
         for connection in list(self.waiting):
-            if now >= connection.expires_at:
+            if now >= connection.expires_at + patience:
                 self._refuse(connection, "timed_out", "no leader took them in time")
             elif connection.back is None and now >= connection.retry_at:
                 self._route(connection)

@@ -90,7 +90,7 @@ class Listeners:
     def _drop_links(self) -> None:
         self.shared.pool.close()
         for link in self._links:
-            link.close()
+            link.hang_up()
 
     def _client(self, gate: Gate, port: GatePort) -> Socket:
         front = Socket(self.shared.intake)
@@ -139,6 +139,9 @@ class Listeners:
     def has_room_for(self, link: Link) -> bool:
         if len(self._links) >= MAX_LINKS:
             self._links = weakref.WeakSet(each for each in self._links if not each.gone)
+        if len(self._links) >= MAX_LINKS and (idle := next(filter(_is_returning, self._links), None)):
+            self._links.remove(idle)  # other members' idle links must not keep this one out
+            idle.hang_up()
         if room := len(self._links) < MAX_LINKS:
             self._links.add(link)
         return room
@@ -160,6 +163,10 @@ class Listeners:
         else:
             gate = self.gates[port.election]
             gate.admit(Connection(gate, port, link, hello))
+
+
+def _is_returning(link: Link) -> bool:
+    return isinstance(link.owner, _Returning)
 
 
 def _turn_away(link: Link, reason: bytes) -> None:

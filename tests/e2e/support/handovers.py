@@ -39,6 +39,20 @@ def transfer(world, leader, to=""):
     return world.leader(after=leader)
 
 
+def routes_caught_up(world, load, old, new):
+    """Waits until the last leader neither holds nor forwards new connections, and the backlog has been answered."""
+    seen = []
+
+    def at_rest():
+        lines = (world.tell(old.pod, "/metrics", port=names.STATUS_PORT) or "").splitlines()
+        held = [line for line in lines if line.startswith("tenure_agent_held_connections")]
+        seen.append([line for line in lines if 'outcome="forwarded"' in line])
+        return held and all(line.endswith(" 0.0") for line in held) and seen[-2:] == [seen[-1]] * 2
+
+    wait_for(at_rest, f"traffic to stop coming through {old.pod}", 60, 0.2)
+    load.settled(new.pod, run=1)
+
+
 def gone(world, pod):
     uid = world.pods.now.get(pod, {}).get("metadata", {}).get("uid")
     wait_for(lambda: not uid or world.pods.now.get(pod, {}).get("metadata", {}).get("uid") != uid, f"{pod} to go", 90)
