@@ -186,3 +186,20 @@ async def test_closing_waits_the_largest_lease_for_keys_that_were_lost(group):
     assert await close_elections(group.store, KEYS, largest_lease_ms=9000) == 9
     await group.set_roster(a={})
     assert await close_elections(group.store, KEYS, largest_lease_ms=9000) == 9
+
+
+@pytest.mark.parametrize("mishap", ["vanishes", "has a newer format"])
+async def test_closing_waits_the_largest_lease_for_a_listed_record_that(group, monkeypatch, mishap):
+    key, store, list_folder = KEYS.record("main"), group.store, group.store.list
+    await group.set_roster(a={})
+    record = Record(state=State.HELD, token=1, lease_ms=9000, format=1 if mishap == "vanishes" else 2)
+    await store.txn({}, {key: encode(record)}, timeout=10)
+
+    async def list_and_lose(folder):
+        entries = await list_folder(folder)
+        await store.txn({}, deletes=[key], timeout=10)
+        return entries
+
+    if mishap == "vanishes":
+        monkeypatch.setattr(store, "list", list_and_lose)
+    assert await close_elections(store, KEYS, largest_lease_ms=9000) == 9

@@ -32,8 +32,8 @@ async def close_elections(store: Store, keys: Keys, largest_lease_ms: int = DEFA
     roster = await _close_roster(store, keys)
     # No record can be made from here on, so the list is whole.
     names = [name for entry in await store.list(keys.elections) if (name := keys.election_of(entry.key))]
-    leases = [await _close_record(store, keys, name) for name in names]
-    # A key that the store has lost may still have a holder, under any lease that the group has used.
+    # A key that is lost or unreadable may still have a holder, under any lease that the group has used.
+    leases = [await _close_record(store, keys, name) or largest_lease_ms for name in names]
     if roster is None or any(declared.name not in names for declared in roster.elections):
         leases.append(largest_lease_ms)
     return max([*leases, roster.lease_ms if roster else 0]) / 1000
@@ -56,15 +56,16 @@ async def _close_roster(store: Store, keys: Keys) -> Roster | None:
     raise Unavailable("the roster kept changing")
 
 
-async def _close_record(store: Store, keys: Keys, election: str) -> int:
+async def _close_record(store: Store, keys: Keys, election: str) -> int | None:
+    """Its lease in ms. None if it has gone or cannot be read."""
     for _ in range(ATTEMPTS):
         entry = await store.get(keys.record(election))
         if entry is None:
-            return 0
+            return None
         try:
             record = decode(entry.value, Record)
         except BadValue:
-            return 0  # nobody can hold what nobody can read
+            return None
         if record.state is State.CLOSED:
             return record.lease_ms
         closed = encode(replace(record, state=State.CLOSED, successor="", cause=DELETED, at_ms=clock.unix_ms()))
