@@ -30,6 +30,7 @@ from tenure.store.connect import connect
 MAX_MEMBERS = 32
 SHORTEST_LEASE, LONGEST_LEASE = 1.0, 300.0
 START_TIMEOUT = 15.0
+RECORD_WAIT = 1.0  # for the record of an election that was registered a moment ago
 POLL = 0.01
 HOST = "127.0.0.1"
 
@@ -107,7 +108,7 @@ class LocalGroup:
         return self._call(self._await_leader(election, timeout))[0]
 
     def depose(self, election: str = DEFAULT_ELECTION, *, to: str | None = None) -> str:
-        """A planned handover. Returns the next leader's name."""
+        """A planned handover. Returns the next leader's name. Raises ValueError for an election that nobody has."""
         return self._call(self._depose(election, self._known(to) if to else ""))
 
     def crash(self, member: str) -> None:
@@ -241,7 +242,15 @@ class LocalGroup:
         for election in self.elections:
             self._stack.push_async_callback(_cancel, asyncio.create_task(watch(election)))
 
+    async def _require(self, election: str) -> None:
+        give_up_at = clock.now() + RECORD_WAIT
+        while await self._store.get(self._keys.record(election)) is None:
+            if clock.now() > give_up_at:
+                raise ValueError(f"{election!r} is none of {', '.join(self.elections)}, and nobody has registered it")
+            await asyncio.sleep(POLL)
+
     async def _depose(self, election: str, to: str) -> str:
+        await self._require(election)
         leader, token = await self._await_leader(election, None)
         if leader == to:
             return leader

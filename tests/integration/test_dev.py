@@ -8,6 +8,7 @@ import pytest
 
 import tenure
 from tenure.cli.duration import seconds
+from tenure.testing import LocalGroup
 from tests.support.apps import EXAMPLES, TENURE, Program, on_both_at_once, store_address
 from tests.support.waiting import wait_for
 
@@ -49,6 +50,14 @@ def test_dev_runs_on_without_input_and_cleans_up_on_sigterm(tmp_path, monkeypatc
         assert list(tmp_path.iterdir())
         dev.process.terminate()
         assert (dev.process.wait(20), list(tmp_path.iterdir())) == (0, [])
+
+
+def test_deposing_names_a_mistyped_election_and_finds_one_that_was_just_registered():
+    with LocalGroup(members=1, lease=1) as group:
+        with pytest.raises(ValueError, match="'mian' is none of main"):
+            group.depose("mian")
+        group.client("member-1").register("workers/a")
+        assert group.depose("workers/a") == "member-1"
 
 
 def test_dev_names_a_port_that_is_taken():
