@@ -17,3 +17,8 @@ now: Callable[[], float] = partial(time.clock_gettime, _CLOCK)
 def unix_ms() -> int:
     """Wall time, for people and for a first token. Never for a deadline."""
     return time.time_ns() // 1_000_000
+
+
+def timestamp(unix_ms: int) -> str:
+    """RFC 3339, in UTC and whole seconds."""
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(unix_ms // 1000))

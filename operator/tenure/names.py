@@ -7,6 +7,7 @@ GROUP_LABEL = "tenure.dev/group"
 ENSEMBLE_LABEL = "tenure.dev/ensemble"
 PRIORITY_ANNOTATION = "tenure.dev/priority"
 TRANSFER_ANNOTATION = "tenure.dev/transfer"
+MARK_PREFIX = "mark.tenure.dev/"  # of the annotation for each election
 LEADER = "leader"
 FOLLOWER = "follower"
 
@@ -22,6 +23,10 @@ RAFT_STATUS_PORT = 4051
 
 def role_label(election: str) -> str:
     return "tenure.dev/role" if election == DEFAULT_ELECTION else f"role.tenure.dev/{election}"
+
+
+def is_role_label(label: str) -> bool:
+    return label == role_label(DEFAULT_ELECTION) or label.startswith(role_label(""))
 
 
 def leader_service(group: str, election: str) -> str:

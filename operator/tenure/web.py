@@ -124,9 +124,9 @@ async def listen(
         await asyncio.gather(*connections, return_exceptions=True)
 
 
-async def serve(handler: Handler, host: str | None, port: int, *, max_body: int = MAX_BODY_BYTES) -> None:
-    """Until cancelled. A host of None is every address, of both families."""
-    async with listen(handler, host, port, max_body=max_body):
+async def serve(handler: Handler, host: str | None, port: int, **limits: int) -> None:
+    """As `listen`, until cancelled. A host of None is every address, of both families."""
+    async with listen(handler, host, port, **limits):
         await asyncio.Event().wait()
 
 

@@ -14,7 +14,8 @@ from tenure.raft import wire
 from tenure.raft.admin import AdminError
 from tenure.raft.messages import RequestVote, TakeOver
 from tenure.raft.plan import Lost, Wait
-from tenure.store.base import MAX_VALUE_BYTES, Committed, Conflict, Unavailable
+from tenure.raft.wire import MAX_VALUE_BYTES
+from tenure.store.base import Committed, Conflict, Unavailable
 from tests.support.raft import RaftCluster
 from tests.support.raft_network import Direct, Network
 from tests.support.waiting import eventually

@@ -13,7 +13,8 @@ from tenure.raft import machine, server, service, wire
 from tenure.raft.admin import Admin, AdminError
 from tenure.raft.machine import Txn
 from tenure.raft.messages import Append, Member
-from tenure.store.base import MAX_VALUE_BYTES, Committed, Refused, Unavailable, Unknown
+from tenure.raft.wire import MAX_VALUE_BYTES
+from tenure.store.base import Committed, Refused, Unavailable, Unknown
 from tenure.store.connect import connect
 from tests.support.credentials import new_ca, write_credentials
 from tests.support.raft_network import Direct

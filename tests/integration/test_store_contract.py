@@ -12,18 +12,8 @@ from uuid import uuid4
 
 import pytest
 
-from tenure.store.base import (
-    MAX_KEY_BYTES,
-    MAX_TXN_BYTES,
-    MAX_TXN_OPERATIONS,
-    MAX_VALUE_BYTES,
-    Committed,
-    Conflict,
-    Entry,
-    Refused,
-    Unavailable,
-    Unknown,
-)
+from tenure.raft.wire import MAX_KEY_BYTES, MAX_TXN_BYTES, MAX_TXN_OPERATIONS, MAX_VALUE_BYTES
+from tenure.store.base import Committed, Conflict, Entry, Refused, Unavailable, Unknown
 from tenure.store.connect import connect
 from tests.support.raft import RaftCluster
 from tests.support.waiting import eventually

@@ -8,7 +8,6 @@ from msgspec import msgpack
 from tenure.raft import wire
 from tenure.raft.machine import Txn
 from tenure.raft.messages import Append, Entry, Member
-from tenure.store import base
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 numbers, words, blobs = st.integers(0, 2**63 - 1), st.text(max_size=8), st.binary(max_size=20)
@@ -91,11 +90,6 @@ def test_known_junk_is_refused_at_once(data):
 
 def test_fields_that_a_later_version_adds_are_ignored():
     assert decode(framed(msgpack.encode([20, 1, "k", False, "new"]))) == [wire.Get(1, "k")]
-
-
-@pytest.mark.parametrize("name", ["MAX_KEY_BYTES", "MAX_VALUE_BYTES", "MAX_TXN_OPERATIONS", "MAX_TXN_BYTES"])
-def test_the_limits_are_those_of_every_store(name):
-    assert getattr(wire, name) == getattr(base, name)
 
 
 @pytest.mark.parametrize(

@@ -29,8 +29,7 @@ async def serve(membership: Membership, port: int) -> None:
     """Until cancelled. On loopback only, since whoever reaches it can resign."""
     async with asyncio.TaskGroup() as tasks:
         handler = Api(membership, tasks).handle
-        async with web.listen(handler, "127.0.0.1", port, max_body=MAX_VALUE_BYTES, max_connections=MAX_CONNECTIONS):
-            await asyncio.Event().wait()
+        await web.serve(handler, "127.0.0.1", port, max_body=MAX_VALUE_BYTES, max_connections=MAX_CONNECTIONS)
 
 
 class Api:

@@ -32,7 +32,7 @@ class Data:
     def __init__(self, membership: Membership) -> None:
         self._membership = membership
         self._store, self._keys = membership.store, membership.keys
-        self._count_key = f"{self._keys.prefix}data/@count"
+        self._count_key = self._keys.data_count
 
     async def get(self, request: Request, name: str) -> Response:
         params.allow(request, "waitMs", "version")

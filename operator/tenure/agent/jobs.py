@@ -10,11 +10,11 @@ import math
 from collections.abc import Collection, Mapping
 from contextlib import AbstractAsyncContextManager, ExitStack, suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
 from tenure import clock, web
+from tenure.agent.forwarding import proxy_header
 from tenure.election.driver import Election
 from tenure.election.fencing import Stale, fenced_txn
 from tenure.election.membership import Membership
@@ -41,7 +41,7 @@ class _App:
     def dial(self, job: Job) -> AbstractAsyncContextManager[web.Call]:
         if (port := job.port if isinstance(job.port, int) else self.named_ports.get(job.port)) is None:
             raise web.RequestFailed(f"the pod has no port named {job.port!r}")
-        preamble = b"PROXY UNKNOWN\r\n" if port in self.proxied_ports else b""
+        preamble = proxy_header(None, None) if port in self.proxied_ports else b""
         return web.dial(self.address, port, job.timeout_ms / 1000, preamble)
 
 
@@ -76,7 +76,7 @@ async def _drop_checkpoints(membership: Membership, token: int, keep: set[str]) 
     """A job that is removed and later added again owes nothing for the time between."""
     store, keys = membership.store, membership.keys
     kept = {keys.job(name) for name in keep}
-    for entry in await store.list(f"{keys.prefix}jobs/"):
+    for entry in await store.list(keys.jobs):
         # The roster is confirmed too, since this member's copy may be older than the job.
         roster = None if entry.key in kept else await store.get(keys.roster)
         if roster and all(keys.job(job.name) != entry.key for job in decode(roster.value, Roster).jobs):
@@ -154,7 +154,11 @@ class _Runner:
                 await self._pause(min(wait, LONGEST_SLEEP))
             elif job.starting_deadline_ms is not None and late_ms > job.starting_deadline_ms:
                 done = await _skip_missed(schedule, done, job.starting_deadline_ms)
-                log.warning("the job %s missed its starting deadline, last for %s", job.name, _iso(done.last_missed_ms))
+                log.warning(
+                    "the job %s missed its starting deadline, last for %s",
+                    job.name,
+                    clock.timestamp(done.last_missed_ms),
+                )
                 await progress.save(done)
                 attempts = _Attempts()
             else:
@@ -174,7 +178,7 @@ class _Runner:
             async with self._app.dial(job) as call:
                 if not progress.active:
                     return done
-                headers = {"Idempotency-Key": f"{job.name}-{_iso(due)}", "Tenure-Token": str(progress.token)}
+                headers = {"Idempotency-Key": f"{job.name}-{clock.timestamp(due)}", "Tenure-Token": str(progress.token)}
                 call.send("POST", job.path, headers)
                 sent = True
                 # After a hang-up the wait goes on: this member may lead again while its app is still at work.
@@ -188,7 +192,13 @@ class _Runner:
             result, succeeded = str(error) if final else f"{error}; trying again", False
         if not final and (due, result) == (done.last_scheduled_ms, done.last_result):
             return done
-        log.log(logging.DEBUG if succeeded else logging.WARNING, "the job %s for %s: %s", job.name, _iso(due), result)
+        log.log(
+            logging.DEBUG if succeeded else logging.WARNING,
+            "the job %s for %s: %s",
+            job.name,
+            clock.timestamp(due),
+            result,
+        )
         done = replace(
             done,
             done_through_ms=due if final else done.done_through_ms,
@@ -273,7 +283,3 @@ async def _skip_missed(schedule: Schedule, done: Checkpoint, deadline_ms: int) -
         if missed % MISSED_PER_STEP == 0:
             await asyncio.sleep(0)  # a long outage must not hold up renewals
     return replace(done, done_through_ms=last, missed=missed, last_missed_ms=last)
-
-
-def _iso(unix_ms: int) -> str:
-    return datetime.fromtimestamp(unix_ms // 1000, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -4,7 +4,18 @@ from typing import Literal
 
 from pydantic import ConfigDict, Field
 
-from tenure.api.fields import DNS_NAME, Model, Quantity, Reference, Resources, Verbatim, keyed_by, rule, rules
+from tenure.api.fields import (
+    DNS_NAME,
+    Condition,
+    Model,
+    Quantity,
+    Reference,
+    Resources,
+    Verbatim,
+    keyed_by,
+    rule,
+    rules,
+)
 
 KIND = "Ensemble"
 PLURAL = "ensembles"
@@ -80,19 +91,9 @@ class EnsembleSpec(Model):
     """A ZooKeeper that you run yourself. Tenure then deploys nothing. It cannot be added or removed later."""
 
 
-class EnsembleCondition(Model):
+class EnsembleCondition(Condition):
     type: str
     """`Ready`: the ensemble serves. `Settled`: every node is up and matches the spec."""
-    status: Literal["True", "False", "Unknown"]
-    """Whether it holds."""
-    reason: str
-    """The cause, as one word."""
-    message: str = ""
-    """The cause, and what to do about it."""
-    last_transition_time: str | None = None
-    """When `status` last changed."""
-    observed_generation: int | None = None
-    """The generation that it describes."""
 
 
 class NodeStatus(Model):

@@ -2,7 +2,7 @@
 
 import re
 from decimal import Decimal
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
 from pydantic.alias_generators import to_camel
@@ -88,6 +88,20 @@ Quantity = Annotated[
 
 # Handed to Kubernetes as it is, which checks it.
 Verbatim = Annotated[dict[str, Any], WithJsonSchema({"type": "object", "x-kubernetes-preserve-unknown-fields": True})]
+
+
+class Condition(Model):
+    type: str
+    status: Literal["True", "False", "Unknown"]
+    """Whether it holds."""
+    reason: str
+    """The cause, as one word."""
+    message: str = ""
+    """The cause, and what to do about it."""
+    last_transition_time: str | None = None
+    """When `status` last changed."""
+    observed_generation: int | None = None
+    """The generation that it describes."""
 
 
 class Reference(Model):

@@ -1,27 +1,17 @@
 """The LeadershipGroup's status."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import Field
 
-from tenure.api.fields import Model, keyed_by
+from tenure.api.fields import Condition, Model, keyed_by
 
 Int64 = Annotated[int, Field(json_schema_extra={"format": "int64"})]
 
 
-class GroupCondition(Model):
+class GroupCondition(Condition):
     type: str
     """`Ready`, `LeaderElected`, `Synced`, `PodsCurrent`, `JobsValid` or `GateBypassed`."""
-    status: Literal["True", "False", "Unknown"]
-    """Whether it holds."""
-    reason: str
-    """The cause, as one word."""
-    message: str = ""
-    """The cause, and what to do about it."""
-    last_transition_time: str | None = None
-    """When `status` last changed."""
-    observed_generation: int | None = None
-    """The generation that it describes."""
 
 
 class TenureStatus(Model):

@@ -1,48 +1,48 @@
 """`tenure agent`"""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from tenure import logs, names
 from tenure.cli import options
+from tenure.cli.options import setting
 
 if TYPE_CHECKING:
     from tenure.agent.settings import Settings
 
-F = TypeVar("F", bound=Callable[..., Any])
 _PORT = click.IntRange(0, 65535)
 
 
-def _option(name: str, text: str, **more: Any) -> Callable[[F], F]:
-    variable = "TENURE_" + name.upper().replace("-", "_")
-    return click.option(f"--{name}", envvar=variable, show_envvar=True, show_default=True, help=text, **more)
-
-
 @click.command()
-@_option("group", "The group's name.", required=True)
-@_option("member", "This member's name on the roster.", required=True)
-@_option("store", "The ensemble: raft://HOST[:PORT],... or zk://HOST[:PORT],...", required=True)
-@_option("namespace", "The group's namespace.", default="default")
-@_option("group-uid", "The group's UID.", default="local")
-@_option("member-uid", "This member's UID, if it is not its name.", default="")
-@_option(
-    "address", "The IP address at which other members reach this one, and it reaches its app.", default="127.0.0.1"
+@setting("--group", help="The group's name.", required=True)
+@setting("--member", help="This member's name on the roster.", required=True)
+@setting("--store", help="The ensemble: raft://HOST[:PORT],... or zk://HOST[:PORT],...", required=True)
+@setting("--namespace", help="The group's namespace.", default="default")
+@setting("--group-uid", help="The group's UID.", default="local")
+@setting("--member-uid", help="This member's UID, if it is not its name.", default="")
+@setting(
+    "--address",
+    help="The IP address at which other members reach this one, and it reaches its app.",
+    default="127.0.0.1",
 )
-@_option(
-    "credentials",
-    "A directory with ca.crt, tls.crt and tls.key, for mutual TLS.",
+@setting(
+    "--credentials",
+    help="A directory with ca.crt, tls.crt and tls.key, for mutual TLS.",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
 )
-@_option("api-port", "The port of the API, on 127.0.0.1.", type=_PORT, default=names.API_PORT)
-@_option("status-port", "The port for probes and metrics; 0 is any.", type=_PORT, default=names.STATUS_PORT)
-@_option("forward-port", "The port for forwarded connections; 0 is any.", type=_PORT, default=names.FORWARD_PORT)
-@_option("gates", 'As JSON: [{"name": "http", "port": 18080, "targetPort": 8080}]', default="[]")
-@_option("named-ports", 'The app\'s ports by name, as JSON: {"http": 8080}', default="{}")
-@_option("app-port", "The port that shows the app to be alive, if not the first gate's.", type=click.IntRange(1, 65535))
-@_option("pid-file", "Where to write the process's ID.", type=click.Path(dir_okay=False, path_type=Path))
+@setting("--api-port", help="The port of the API, on 127.0.0.1.", type=_PORT, default=names.API_PORT)
+@setting("--status-port", help="The port for probes and metrics; 0 is any.", type=_PORT, default=names.STATUS_PORT)
+@setting("--forward-port", help="The port for forwarded connections; 0 is any.", type=_PORT, default=names.FORWARD_PORT)
+@setting("--gates", help='As JSON: [{"name": "http", "port": 18080, "targetPort": 8080}]', default="[]")
+@setting("--named-ports", help='The app\'s ports by name, as JSON: {"http": 8080}', default="{}")
+@setting(
+    "--app-port",
+    help="The port that shows the app to be alive, if not the first gate's.",
+    type=click.IntRange(1, 65535),
+)
+@setting("--pid-file", help="Where to write the process's ID.", type=click.Path(dir_okay=False, path_type=Path))
 @options.log_format
 @options.log_level
 def command(gates: str, named_ports: str, pid_file: Path | None, log_format: str, log_level: str, **given: Any) -> None:

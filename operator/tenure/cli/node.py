@@ -6,29 +6,24 @@ import click
 
 from tenure import logs, names
 from tenure.cli import options
+from tenure.cli.options import setting
 
 
 @click.command("node", context_settings={"show_default": True})
-@click.option(
+@setting(
     "--data",
-    envvar="TENURE_DATA",
-    show_envvar=True,
     required=True,
     type=click.Path(file_okay=False, path_type=Path),
     help="The node's own directory. Made if it is missing.",
 )
-@click.option(
+@setting(
     "--advertise",
-    envvar="TENURE_ADVERTISE",
-    show_envvar=True,
     default="127.0.0.1",
     metavar="HOST[:PORT]",
     help="Where the other nodes reach this one. It must stay the same across restarts.",
 )
-@click.option(
+@setting(
     "--credentials",
-    envvar="TENURE_CREDENTIALS",
-    show_envvar=True,
     type=click.Path(exists=True, file_okay=False, path_type=Path),
     help="A directory with ca.crt, tls.crt and tls.key. Turns on mutual TLS.",
 )

@@ -1,6 +1,5 @@
 """`tenure operator`."""
 
-from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -8,6 +7,7 @@ import click
 
 from tenure import logs
 from tenure.cli import options
+from tenure.cli.options import setting
 
 
 def _names(context: click.Context, parameter: click.Parameter, text: str) -> tuple[str, ...]:
@@ -26,21 +26,16 @@ def _lifetime(context: click.Context, parameter: click.Parameter, text: str) -> 
     return lifetime
 
 
-def _option(flag: str, *name: str, **details: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    variable = f"TENURE_{flag.removeprefix('--').replace('-', '_').upper()}"
-    return click.option(flag, *name, envvar=variable, show_envvar=True, show_default=True, **details)
-
-
 @click.command()
-@_option("--image", required=True, help="Tenure's image, for agents and Raft nodes.")
-@_option("--zookeeper-image", default="", help="The image of managed ZooKeeper servers.")
-@_option("--image-pull-secrets", default="", callback=_names, help="Secrets to pull those with, separated by commas.")
-@_option("--image-pull-policy", type=click.Choice(["Always", "IfNotPresent", "Never"]), help="For those images.")
-@_option("--watch-namespaces", "namespaces", default="", callback=_names, help="Serve only these, separated by commas.")
-@_option("--status-port", default=8080, type=click.IntRange(1, 65535), help="For /healthz, /readyz and /metrics.")
-@_option("--namespace", default="tenure-system", help="Where the webhook's Service and Secret are.")
-@_option("--webhook", default="", help="The name of those and of its configuration. Without it no pod is injected.")
-@_option("--certificate-lifetime", default="8760h", callback=_lifetime, help="They renew after a third of it.")
+@setting("--image", required=True, help="Tenure's image, for agents and Raft nodes.")
+@setting("--zookeeper-image", default="", help="The image of managed ZooKeeper servers.")
+@setting("--image-pull-secrets", default="", callback=_names, help="Secrets to pull those with, separated by commas.")
+@setting("--image-pull-policy", type=click.Choice(["Always", "IfNotPresent", "Never"]), help="For those images.")
+@setting("--watch-namespaces", "namespaces", default="", callback=_names, help="Serve only these, separated by commas.")
+@setting("--status-port", default=8080, type=click.IntRange(1, 65535), help="For /healthz, /readyz and /metrics.")
+@setting("--namespace", default="tenure-system", help="Where the webhook's Service and Secret are.")
+@setting("--webhook", default="", help="The name of those and of its configuration. Without it no pod is injected.")
+@setting("--certificate-lifetime", default="8760h", callback=_lifetime, help="They renew after a third of it.")
 @options.log_format
 @options.log_level
 def command(log_format: str, log_level: str, **settings: Any) -> None:

@@ -8,6 +8,7 @@ import click
 from tenure import logs
 from tenure.cli import options
 from tenure.cli.duration import seconds
+from tenure.cli.options import setting
 from tenure.names import API_PORT, DEFAULT_ELECTION
 
 
@@ -18,12 +19,9 @@ from tenure.names import API_PORT, DEFAULT_ELECTION
     show_default=True,
     help="One that the group declares, or a path to register at run time.",
 )
-@click.option(
+@setting(
     "--agent-url",
-    envvar="TENURE_AGENT_URL",
     default=f"http://127.0.0.1:{API_PORT}",
-    show_default=True,
-    show_envvar=True,
     help="This member's agent.",
 )
 @click.option(

@@ -21,8 +21,6 @@ AGENT_UID = 65532
 # One thread cannot use more than one core, so that limit throttles nothing. Quotas may demand it.
 DEFAULT_RESOURCES = {"requests": {"cpu": "20m", "memory": "48Mi"}, "limits": {"cpu": "1", "memory": "512Mi"}}
 
-_ROLE_PREFIX = names.role_label("")
-_MARK_PREFIX = "mark.tenure.dev/"
 _CHANGES = {"ports": "the group's ports have changed", "agent": "spec.agent has changed", "image": "its agent is old"}
 
 
@@ -120,10 +118,10 @@ def _strip_routing(metadata: dict[str, Any]) -> None:
     """A copy of a leader, by `kubectl debug` or from a backup, must not be born with its label or its mark."""
     labels, annotations = metadata.get("labels") or {}, metadata.get("annotations") or {}
     for key in list(labels):
-        if key == names.role_label(names.DEFAULT_ELECTION) or key.startswith(_ROLE_PREFIX):
+        if names.is_role_label(key):
             del labels[key]
     for key in list(annotations):
-        if key.startswith(_MARK_PREFIX):
+        if key.startswith(names.MARK_PREFIX):
             del annotations[key]
 
 

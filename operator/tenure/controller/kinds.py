@@ -37,7 +37,6 @@ ENSEMBLE_PODS = Kind("v1", "Pod", "pods", names.ENSEMBLE_LABEL)
 CLAIMS = Kind("v1", "PersistentVolumeClaim", "persistentvolumeclaims", names.ENSEMBLE_LABEL)
 SERVICES = Kind("v1", "Service", "services")  # all of them: the server cannot filter by a Service's selector
 SECRETS = Kind("v1", "Secret", "secrets", _OURS)
-CONFIG_MAPS = Kind("v1", "ConfigMap", "configmaps", _OURS)
 EVENTS = Kind("v1", "Event", "events")
 SLICES = Kind("discovery.k8s.io/v1", "EndpointSlice", "endpointslices", _OURS)
 STATEFUL_SETS = Kind("apps/v1", "StatefulSet", "statefulsets", _OURS)

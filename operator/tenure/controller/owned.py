@@ -96,9 +96,12 @@ def holds(current: Any, wanted: Any) -> bool:
     return bool(current == wanted) or (current is None and not wanted)
 
 
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
 def _stamped(wanted: Obj) -> Obj:
-    digest = hashlib.sha256(json.dumps(wanted, sort_keys=True).encode()).hexdigest()[:16]
-    stamp = json.dumps({"format": 1, "digest": digest, "fields": _fields(wanted)}, sort_keys=True)
+    stamp = json.dumps({"format": 1, "digest": digest(wanted), "fields": _fields(wanted)}, sort_keys=True)
     return wanted | {"metadata": wanted["metadata"] | {"annotations": kinds.annotations(wanted) | {APPLIED: stamp}}}
 
 

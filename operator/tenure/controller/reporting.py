@@ -4,7 +4,6 @@ import hashlib
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from http import HTTPStatus
 
 from tenure import clock
@@ -25,11 +24,6 @@ class Condition:
     message: str = ""
 
 
-def timestamp(unix_ms: int | None = None) -> str:
-    seconds = (clock.unix_ms() if unix_ms is None else unix_ms) // 1000
-    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-
-
 def condition_of(obj: Obj, condition_type: str) -> Obj | None:
     return next((each for each in obj.get("status", {}).get("conditions", ()) if each["type"] == condition_type), None)
 
@@ -47,7 +41,7 @@ def conditions(obj: Obj, wanted: Iterable[Condition]) -> list[Obj]:
                 "status": status,
                 "reason": condition.reason,
                 "message": condition.message[:MAX_MESSAGE],
-                "lastTransitionTime": since or timestamp(),
+                "lastTransitionTime": since or clock.timestamp(clock.unix_ms()),
                 "observedGeneration": obj["metadata"].get("generation", 0),
             }
         )
@@ -59,6 +53,7 @@ async def post_event(kube: Kube, obj: Obj, reason: str, message: str, *, once: s
     namespace, name = key_of(obj)
     suffix = hashlib.sha256(f"{uid_of(obj)}/{reason}/{once}".encode()).hexdigest()[:16]
     subject = {"apiVersion": obj["apiVersion"], "kind": obj["kind"], "namespace": namespace, "name": name}
+    now = clock.timestamp(clock.unix_ms())
     event = {
         "metadata": {"name": f"{name}.{suffix}"},
         "involvedObject": subject | {"uid": uid_of(obj)},
@@ -66,8 +61,8 @@ async def post_event(kube: Kube, obj: Obj, reason: str, message: str, *, once: s
         "reason": reason,
         "message": message[:MAX_MESSAGE],
         "source": {"component": kinds.MANAGER},
-        "firstTimestamp": timestamp(),
-        "lastTimestamp": timestamp(),
+        "firstTimestamp": now,
+        "lastTimestamp": now,
         "count": 1,
     }
     try:

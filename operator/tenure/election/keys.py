@@ -70,6 +70,14 @@ class Keys:
     def elections(self) -> str:
         return f"{self.prefix}elections/"
 
+    @property
+    def jobs(self) -> str:
+        return f"{self.prefix}jobs/"
+
+    @property
+    def data_count(self) -> str:
+        return f"{self.prefix}data/@count"
+
     def member(self, name: str) -> str:
         return self.members + _escape(name)
 
@@ -86,7 +94,7 @@ class Keys:
         return f"{self.prefix}data/{_escape(check_path(name))}"
 
     def job(self, name: str) -> str:
-        return f"{self.prefix}jobs/{_escape(name)}"
+        return self.jobs + _escape(name)
 
     def election_of(self, key: str) -> str | None:
         """The election whose record `key` is."""

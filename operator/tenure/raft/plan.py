@@ -11,9 +11,7 @@ from hashlib import sha256
 from msgspec import Struct
 
 from tenure.raft.messages import Member
-from tenure.raft.wire import AnyOrder, Bootstrap, ChangeMembers, NodeStatus, Order, Recover, Reset, Transfer
-
-__all__ = ["Founding", "Lost", "Member", "Order", "Plan", "Record", "Settled", "Step", "Wait", "next_step"]
+from tenure.raft.wire import AnyOrder, Bootstrap, ChangeMembers, NodeStatus, Recover, Reset, Transfer
 
 _REMEMBERED_CLUSTERS = 8
 

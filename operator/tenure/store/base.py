@@ -1,6 +1,7 @@
 """What every back end offers. `tests/integration/test_store_contract.py` holds them to it.
 
 A key is a path such as `a/b/c`, of printable ASCII, and is never also the folder of another key.
+Every back end has the limits of `raft.wire`.
 A version is opaque. It changes with every write, even of the same value, and never repeats: not
 after a key is deleted and made again, and not after the store is wiped or rolled back.
 
@@ -12,10 +13,6 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-MAX_KEY_BYTES = 1024
-MAX_VALUE_BYTES = 256 * 1024
-MAX_TXN_OPERATIONS = 64
-MAX_TXN_BYTES = 512 * 1024
 DEFAULT_TIMEOUT = 2.0
 
 

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
-from http import HTTPStatus
 from math import inf
 from pathlib import Path
 
@@ -41,7 +40,6 @@ _READY = Gauge("tenure_ensemble_ready", "Whether the ensemble serves.", _LABELS,
 _SETTLED = Gauge(
     "tenure_ensemble_settled", "Whether every node is up and matches the spec.", _LABELS, registry=metrics.REGISTRY
 )
-_REFUSALS = (HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY)
 
 
 def backend_for(spec: EnsembleSpec) -> Backend:
@@ -219,13 +217,13 @@ class Keeper:
         _READY.labels(*self._key).set(seen.ready)
         _SETTLED.labels(*self._key).set(settled)
 
-        spec = ensemble["spec"]
+        spec, conditions = ensemble["spec"], [ready, Condition("Settled", settled, *cause)]
         view = {
             "observedGeneration": ensemble["metadata"]["generation"],
             "leader": seen.leader,
             "serving": None if "external" in spec else f"{len(seen.serving)}/{spec['replicas']}",
             "nodes": [{"name": name, "state": state} for name, state in sorted(seen.nodes.items())],
-            "conditions": [ready, Condition("Settled", settled, *cause)],
+            "conditions": conditions,
         }
         last, written_at = self._reported
         if view != last:
@@ -233,7 +231,7 @@ class Keeper:
         elif clock.now() - written_at < REPEAT_STATUS_SECONDS:
             return
         status = view | {
-            "conditions": reporting.conditions(ensemble, [ready, Condition("Settled", settled, *cause)]),
+            "conditions": reporting.conditions(ensemble, conditions),
             "bootstrap": ensemble.get("status", {}).get("bootstrap"),
         }
         written = await self._frame.kube.set_status(ENSEMBLES, ensemble, {k: v for k, v in status.items() if v})
@@ -253,6 +251,6 @@ def _noting(troubles: list[Trouble]) -> Iterator[None]:
     except BadSecret as error:
         troubles.append(Trouble("BadSecret", str(error)))
     except ApiError as error:
-        if error.status not in _REFUSALS:
+        if not error.refused:
             raise
         troubles.append(Trouble("Refused", f"the API server refused a change: {error}"))

@@ -1,15 +1,12 @@
 """The objects that an Ensemble owns, as pure functions of it."""
 
-import hashlib
-import json
-from typing import Any
-
 from tenure import names
 from tenure.api import ensemble as api
 from tenure.controller import kinds
 from tenure.controller.ensembles.backend import CREDENTIALS_DIRECTORY, DATA_DIRECTORY, Backend, Site
 from tenure.controller.frame import Options
 from tenure.controller.kinds import Obj
+from tenure.controller.owned import digest
 from tenure.version import VERSION
 
 VOLUME = "data"
@@ -29,7 +26,7 @@ def storage_mark(site: Site) -> str:
 
 def operator_mark(options: Options) -> str:
     images = [options.image, options.zookeeper_image, options.image_pull_policy, options.image_pull_secrets]
-    return _digest([VERSION, *images, options.log_format])
+    return digest([VERSION, *images, options.log_format])
 
 
 def service(site: Site, backend: Backend) -> Obj:
@@ -102,7 +99,7 @@ def pod_template(site: Site, backend: Backend, options: Options) -> Obj:
         "priorityClassName": spec.priority_class_name,
     }
     labels = selector(site.name) | {"app.kubernetes.io/name": f"tenure-{spec.backend.lower()}"}
-    return {"metadata": {"labels": labels, "annotations": {TEMPLATE_ANNOTATION: _digest(pod)}}, "spec": pod}
+    return {"metadata": {"labels": labels, "annotations": {TEMPLATE_ANNOTATION: digest(pod)}}, "spec": pod}
 
 
 def _container(site: Site, container: Obj, options: Options) -> Obj:
@@ -144,7 +141,3 @@ def _claim(site: Site) -> Obj:
 
 def _metadata(site: Site) -> Obj:
     return {"name": names.ensemble_objects(site.name), "labels": selector(site.name)}
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

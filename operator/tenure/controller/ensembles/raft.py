@@ -11,6 +11,7 @@ from tenure.controller.ensembles.backend import CREDENTIALS_DIRECTORY, DATA_DIRE
 from tenure.election import keys
 from tenure.raft.admin import Admin, AdminError
 from tenure.raft.plan import Founding, Lost, Record, Settled, Wait, next_step
+from tenure.raft.wire import format_address
 
 _RESOURCES = {"requests": {"cpu": "50m", "memory": "64Mi"}, "limits": {"cpu": "2", "memory": "384Mi"}}
 
@@ -52,7 +53,7 @@ class RaftBackend:
     async def observe(self, site: Site) -> Observation:
         self._admin = self._admin or Admin(site.credentials)
         dial = {
-            _advertised(site, pod): f"[{ip}]:{names.RAFT_PORT}" if ":" in ip else f"{ip}:{names.RAFT_PORT}"
+            _advertised(site, pod): format_address((ip, names.RAFT_PORT))
             for pod in site.pods
             if (ip := site.pod_ip(pod))
         }

@@ -6,6 +6,7 @@ for a whole lease, or the word of the holder's agent. Silence alone may be this 
 
 import asyncio
 import json
+import logging
 from collections.abc import Callable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ from tenure.election.keys import Keys
 from tenure.election.records import BadValue, Record, State, decode
 from tenure.election.values import follow
 from tenure.store.base import Committed, Conflict, Store, StoreError
+
+log = logging.getLogger(__name__)
 
 # Left to a successor. An emptied slice would refuse connections until kube-proxy's next sync, a second later.
 GRACE = 1.5
@@ -67,6 +70,9 @@ class Tracker:
         if record is None or record.token >= self._judged_token:
             self._heard_at = clock.now()
         if record and record.holder and record.state is State.HELD:
+            if record.token > self.route.token:
+                age = clock.unix_ms() - record.at_ms
+                log.info("%s: %s claimed token %d, %d ms ago", self._key, record.holder.name, record.token, age)
             self._advance(Route(record.token, PodId(record.holder.name, record.holder.uid)), record.cause)
         self.wake()
 

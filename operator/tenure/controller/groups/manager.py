@@ -80,7 +80,7 @@ class Groups:
 
     def _on_service(self, old: Obj | None, new: Obj | None) -> None:
         self._on_child(old, new)
-        if any(objects.is_role_label(label) for each in (old, new) if each for label in services.selector_of(each)):
+        if any(names.is_role_label(label) for each in (old, new) if each for label in services.selector_of(each)):
             for group in self._frame.cache.list(GROUPS, kinds.key_of(new or old or {})[0]):
                 self._wake(*kinds.key_of(group))
 
@@ -213,7 +213,7 @@ class Groups:
     async def _unlabel_leaver(self, namespace: str, name: str) -> None:
         """A pod that lost the group's label looks deleted to the watch, and keeps its role."""
         pod = await self._frame.kube.get(MEMBER_PODS, namespace, name)
-        if pod and not MEMBER_PODS.covers(pod) and (roles := list(filter(objects.is_role_label, kinds.labels(pod)))):
+        if pod and not MEMBER_PODS.covers(pod) and (roles := list(filter(names.is_role_label, kinds.labels(pod)))):
             await self._frame.kube.patch(MEMBER_PODS, pod, {"metadata": {"labels": dict.fromkeys(roles)}})
 
     async def _reconcile(self, namespace: str, name: str) -> float | None:

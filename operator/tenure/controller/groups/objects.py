@@ -6,10 +6,10 @@ from functools import lru_cache
 
 from tenure import names
 from tenure.api.group import GroupSpec
+from tenure.clock import timestamp
 from tenure.controller import injection, kinds
 from tenure.controller.groups.routing import Mark, PodId, PodView, Route
 from tenure.controller.kinds import Obj
-from tenure.controller.reporting import timestamp
 from tenure.election.keys import Keys
 from tenure.election.records import Record
 
@@ -33,7 +33,7 @@ def keys_of(group: Obj) -> Keys:
 
 
 def mark_annotation(election: str) -> str:
-    return f"mark.tenure.dev/{election}"
+    return names.MARK_PREFIX + election
 
 
 def mark_of(obj: Obj, election: str) -> Mark:
@@ -43,10 +43,6 @@ def mark_of(obj: Obj, election: str) -> Mark:
 
 def marked(election: str, mark: Mark) -> dict[str, str]:
     return {mark_annotation(election): f"{mark.token}:{'ended' if mark.ended else 'leading'}"}
-
-
-def is_role_label(label: str) -> bool:
-    return label == names.role_label(names.DEFAULT_ELECTION) or label.startswith(names.role_label(""))
 
 
 def is_member(pod: Obj, group: Obj) -> bool:

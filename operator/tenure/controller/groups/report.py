@@ -6,11 +6,12 @@ from functools import lru_cache
 
 from tenure import names
 from tenure.api.status import ElectionStatus, JobStatus, MemberStatus
+from tenure.clock import timestamp
 from tenure.controller import injection, kinds
 from tenure.controller.groups import objects, roster
 from tenure.controller.groups.survey import Findings
 from tenure.controller.kinds import Obj
-from tenure.controller.reporting import Condition, condition_of, conditions, timestamp
+from tenure.controller.reporting import Condition, condition_of, conditions
 from tenure.election.ranking import roster_bar
 from tenure.election.records import Checkpoint, Roster
 from tenure.schedule import BadSchedule, Schedule

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tenure import names
 from tenure.api.group import GroupSpec, Port
 from tenure.controller import injection, kinds
-from tenure.controller.groups.objects import is_role_label, marked, spec_of
+from tenure.controller.groups.objects import marked, spec_of
 from tenure.controller.groups.routing import Mark
 from tenure.controller.kinds import Obj
 from tenure.controller.owned import adopted
@@ -64,7 +64,7 @@ def _election_served(group: Obj, service: Obj, pods: Sequence[Obj]) -> str | Non
     if kinds.owned_by(service, group):
         return next((each for each in elections if names.leader_service(name, each) == kinds.name_of(service)), None)
     selector = selector_of(service)
-    roles = {label: value for label, value in selector.items() if is_role_label(label)}
+    roles = {label: value for label, value in selector.items() if names.is_role_label(label)}
     election = next((each for each in elections if roles == {names.role_label(each): names.LEADER}), None)
     ours = election and (selector.get(names.GROUP_LABEL) == name or any(_selects(service, pod) for pod in pods))
     return election if ours else None
@@ -73,7 +73,9 @@ def _election_served(group: Obj, service: Obj, pods: Sequence[Obj]) -> str | Non
 def _selects(service: Obj, pod: Obj) -> bool:
     """Whether the Service would select the pod if it led."""
     labels = kinds.labels(pod)
-    return all(is_role_label(label) or labels.get(label) == value for label, value in selector_of(service).items())
+    return all(
+        names.is_role_label(label) or labels.get(label) == value for label, value in selector_of(service).items()
+    )
 
 
 def empty_slice(group: Obj, target: Target, mark: Mark) -> Obj:

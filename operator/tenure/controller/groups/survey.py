@@ -34,7 +34,7 @@ class Survey:
         checkpoints = {}
         if roster and roster.jobs:
             jobs = {self._keys.job(job.name): job.name for job in roster.jobs}
-            found = _decoded(await self._store.list(f"{self._keys.prefix}jobs/"), Checkpoint)
+            found = _decoded(await self._store.list(self._keys.jobs), Checkpoint)
             checkpoints = {jobs[entry.key]: checkpoint for entry, checkpoint in found if entry.key in jobs}
         for entry, presence in presences:
             if roster and roster.member(presence.uid) is None:
