@@ -1,10 +1,11 @@
 # docs/contributing.md describes these targets. Each installs what it needs.
 PYTHON := .venv/bin/python
 MINUTES ?= 20
+FAULTS ?= 500
 BENCH ?= $(filter-out _%,$(basename $(notdir $(shell grep -l __main__ tests/bench/*.py))))
 export PATH := $(CURDIR)/.venv/bin:$(or $(CLUSTER_TOOLS),/var/tmp/cluster-tools)/bin:$(PATH)
 
-.PHONY: help setup demo test check lint test-local test-cluster e2e soak bench clean
+.PHONY: help setup demo test check lint test-local test-cluster e2e soak chaos bench clean
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -48,13 +49,17 @@ soak: ## Simulate with fresh seeds for MINUTES
 	@hack/setup python
 	$(PYTHON) -m tests.simulation --minutes $(MINUTES)
 
+chaos: ## Deal FAULTS random faults to a new cluster, check the promises, and draw a timeline. SEED fixes the plan.
+	@hack/setup python cluster
+	@hack/with-cluster hack/cluster run $(PYTHON) -m tests.chaos --faults $(FAULTS) $(if $(SEED),--seed $(SEED))
+
 # A benchmark that imports the end-to-end support gets a cluster, and the others a quiet machine.
 ON_CLUSTER = $(foreach name,$(BENCH),$(if $(shell grep -l tests.e2e tests/bench/$(name).py),$(name)))
 each = for name in $(1); do echo "==> Benchmark $$name"; $(PYTHON) -m tests.bench.$$name || exit; done
 bench: ## Run the benchmarks named in BENCH, by default all, and write the results to out/
 	@hack/setup
 	@$(call each,$(filter-out $(ON_CLUSTER),$(BENCH)))
-	@$(if $(strip $(ON_CLUSTER)),hack/with-cluster hack/cluster run sh -c '$(call each,$(ON_CLUSTER))')
+	@$(if $(strip $(ON_CLUSTER)),IMAGES="tenure app servers peers" hack/with-cluster hack/cluster run sh -c '$(call each,$(ON_CLUSTER))')
 
 clean: ## Remove the venv, caches and results
 	rm -rf .venv out build dist .*_cache .hypothesis

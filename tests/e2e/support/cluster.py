@@ -49,11 +49,11 @@ class Cluster:
     def _do(self, *arguments):
         return run(self.command(*arguments)).stdout
 
-    def _harm(self, verb, host):
+    def _harm(self, verb, host, *arguments):
         assert self.may_disrupt, "mark this test 'disruptive'"
         with self._harmed.open("a") as file:
             print(host, file=file)
-        self._do(verb, host)
+        self._do(verb, host, *arguments)
 
     def load(self, archive):
         self._do("load", archive)
@@ -70,9 +70,17 @@ class Cluster:
     def heal(self, host):
         self._do("heal", host)
 
-    def reconnect(self):
+    def drop(self, host, name, *matches):
+        """Drops the packets in that host that meet one of these nftables matches."""
+        self._harm("drop", host, name, *matches)
+
+    def undrop(self, host, name):
+        """Returns how many were dropped."""
+        return int(self._do("undrop", host, name))
+
+    def reconnect(self, *hosts):
         """After an outage, spares the wait for the kubelets, kube-proxy and DNS to try again."""
-        for host in self._harmed_hosts():
+        for host in hosts or self._harmed_hosts():
             self._do("reconnect", host)
 
     def _harmed_hosts(self):
@@ -80,6 +88,11 @@ class Cluster:
 
     def enter(self, host, *command):
         return self._do("enter", host, *command)
+
+    def try_enter(self, host, *command):
+        """None if the command fails or the host is down."""
+        done = run(self.command("enter", host, *command), check=False)
+        return None if done.returncode else done.stdout.strip()
 
     def get(self, node, address, port, path="/", timeout=3):
         """The body of one GET sent from that node, or None. It needs no API server."""

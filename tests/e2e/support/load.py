@@ -30,11 +30,22 @@ class Load:
     Each request has a new connection. With `keep_alive`, each node holds one per target until it fails.
     """
 
-    def __init__(self, cluster, targets, rate=30, nodes=None, keep_alive=False, path="/", timeout=10, seconds=240):
+    def __init__(
+        self,
+        cluster,
+        targets,
+        rate=30,
+        nodes=None,
+        keep_alive=False,
+        path="/",
+        timeout=10,
+        seconds=240,
+        protocol="http",
+    ):
         self.targets, self.nodes, self.results = targets, list(nodes or cluster.nodes), []
         self._timeout = timeout
         plan = {"targets": targets, "path": path, "keep_alive": keep_alive, "timeout": timeout, "seconds": seconds}
-        plan["interval"] = len(targets) * len(self.nodes) / rate
+        plan |= {"interval": len(targets) * len(self.nodes) / rate, "protocol": protocol}
         self._clients = []
         for node in self.nodes:
             command = cluster.command("python", node, "-ISc", CLIENT, json.dumps(plan))

@@ -1,5 +1,6 @@
-"""Sends HTTP requests at a steady rate, never retries, and prints one JSON line for each.
+"""Sends HTTP requests or PostgreSQL transactions at a steady rate, never retries, and prints one JSON line for each.
 
+"{sent}" in the path stands for the time of sending.
 It ends when its input closes or its time is up, once the requests under way are over.
 """
 
@@ -13,7 +14,7 @@ import time
 
 MAX_UNDER_WAY = 2000
 plan = json.loads(sys.argv[1])
-REQUEST = f"GET {plan['path']} HTTP/1.1\r\nHost: app\r\n\r\n".encode()
+REQUEST = f"GET {plan['path']} HTTP/1.1\r\nHost: app\r\n\r\n"
 numbers = itertools.count()
 under_way = set()
 
@@ -21,6 +22,37 @@ under_way = set()
 def report(target, sent, connection, pod=None, error=None):
     entry = {"target": target, "sent": sent, "time": time.time(), "connection": connection, "pod": pod, "error": error}
     print(json.dumps(entry), flush=True)
+
+
+async def http(reader, writer, sent):
+    writer.write(REQUEST.replace("{sent}", repr(sent)).encode())
+    # The test app sends one header, Content-Length.
+    head = await reader.readuntil(b"\r\n\r\n")
+    return await reader.readexactly(int(head.split()[-1]))
+
+
+async def postgres(reader, writer, _sent):
+    """Logs in by trust and commits a transaction that a standby refuses. Its one row names the host."""
+
+    def sized(body):
+        return (len(body) + 4).to_bytes(4) + body
+
+    query = b"SELECT pg_read_file('/etc/hostname') WHERE txid_current() > 0\0"
+    writer.write(sized(b"\0\3\0\0user\0postgres\0\0") + b"Q" + sized(query))
+    host = None
+    while True:
+        head = await reader.readexactly(5)
+        kind, body = head[:1], await reader.readexactly(int.from_bytes(head[1:]) - 4)
+        if kind == b"E":
+            raise ValueError(body)
+        if kind == b"D":
+            host = body[6:]
+        if kind == b"Z" and host:
+            writer.write(b"X" + sized(b""))
+            return host
+
+
+EXCHANGE = postgres if plan.get("protocol") == "postgres" else http
 
 
 class Connection:
@@ -34,10 +66,7 @@ class Connection:
                 if not self.writer:
                     self.number = next(numbers)
                     self.reader, self.writer = await asyncio.open_connection(*plan["targets"][self.target])
-                self.writer.write(REQUEST)
-                # The test app sends one header, Content-Length.
-                head = await self.reader.readuntil(b"\r\n\r\n")
-                body = await self.reader.readexactly(int(head.split()[-1]))
+                body = await EXCHANGE(self.reader, self.writer, sent)
             report(self.target, sent, self.number, pod=body.decode().strip())
         except (OSError, EOFError, ValueError) as error:
             report(self.target, sent, self.number, error=type(error).__name__)

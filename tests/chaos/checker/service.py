@@ -1,0 +1,57 @@
+"""P6, and that service returns after each healing."""
+
+import math
+
+from tests.chaos.checker.record import ACCEPTED
+from tests.chaos.checker.routing import labelled
+
+
+def outlasts_the_control_plane(group, tenures, drills):
+    """P6. A drill has the operators or the API server down throughout, and nothing else wrong until it strikes."""
+    promises = [answer for answer in group.apps["answer"] if answer["isLeader"]]
+    for drill in drills:
+        began, struck, outage = drill["began"], drill["struck"], drill["outage"]
+        token = max((tenure.token for tenure in tenures.values() if tenure.began_by < began), default=None)
+        renewed = any(each["token"] == token and each["asked"] > began + group.lease for each in promises)
+        kept = renewed and min(tenures[token].ended_by, tenures[token].given_up_by) > struck
+        yield "leaders kept", not kept and f"token {token} did not last through '{outage}' at {began:.3f}"
+        elected = any(tenures[each["token"]].began_by > struck and each["time"] < drill["ended"] for each in promises)
+        yield "successors", not elected and f"nobody was elected during '{outage}' at {struck:.3f}"
+
+
+def recovery_time(group, tenures, round_):
+    """From the healing until every node's clients have an answer, an append is accepted, and the label is right."""
+    healed, ended = round_["healed"], round_["ended"]
+    answers = [r for r in group.clients if r["target"].endswith("-leader") and not r["error"] and r["sent"] > healed]
+    signs = [[answer["time"] for answer in answers if answer["node"] == node] for node in group.nodes]
+    sent = {append["entry"] for append in group.apps["append"] if append["time"] > healed}
+    signs.append([o["time"] for o in group.apps["appended"] if o["status"] == ACCEPTED and o["entry"] in sent])
+
+    def label_is_right(time):
+        pods = next((pods for shown, pods in reversed(group.pods) if shown <= time), {})
+        holders = next((t.holders for t in reversed(tenures.values()) if t.began_by <= time), None)
+        return {pod["metadata"]["name"] for pod in labelled(pods)} == holders
+
+    signs.append(filter(label_is_right, [healed, *(time for time, _ in group.pods if healed < time <= ended)]))
+    recovered = max(min(times, default=math.inf) for times in signs)
+    return recovered - healed if recovered <= ended else math.inf
+
+
+def recovers(group, tenures, rounds):
+    for round_ in rounds:
+        trouble = round_["trouble"] if recovery_time(group, tenures, round_) < math.inf else "no service"
+        yield "healings", trouble and f"after the healing at {round_['healed']:.3f}: {trouble}"
+
+
+def no_crashes(pods):
+    """Healing replaces pods that keep restarting, which must not hide one that fails by itself."""
+    ends = {}
+    for pod in pods:
+        status = pod.get("status", {})
+        for container in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
+            for state in (container["state"], container.get("lastState", {})):
+                if end := state.get("terminated"):
+                    ends[pod["metadata"]["name"], container["name"], end.get("containerID")] = end["exitCode"]
+    for (pod, container, _), code in ends.items():
+        # Signals give 128 and more, and so does the loss of the node.
+        yield "ends of containers", 0 < code < 128 and f"{container} in {pod} exited with status {code}"

@@ -1,0 +1,131 @@
+"""A run's course. Each round is a drill, a storm and a healing. The seed fixes the faults, their order and lengths."""
+
+import contextlib
+import itertools
+import random
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.chaos.faults import Blow, deal
+from tests.chaos.stage import LEASE
+from tests.e2e.support.kube import UNREACHABLE
+
+STORM_SECONDS = 36
+HEALING_LIMIT = 150
+SUCCESSOR_LIMIT = 20
+# How often each kind comes in one storm. More of these, and there would seldom be a leader to go wrong.
+EVERY_STORM = {
+    "kill app": 2,
+    "kill agent": 2,
+    "kill store": 2,
+    "kill operator": 1,
+    "freeze app": 4,
+    "freeze agent": 5,
+    "freeze store": 4,
+    "freeze operator": 2,
+    "cut node": 1,
+    "cut node one way": 1,
+    "cut link": 2,
+    "cut member": 4,
+    "cut store": 3,
+    "lose packets": 2,
+    "starve CPU": 1,
+    "transfer": 4,
+}
+# The drill's outage, and the faults that take long to get over. Rounds take these in turn.
+IN_TURN = [
+    ("freeze all operators", ["stop node", "roll workload"]),
+    ("stop API server", ["roll ensemble"]),
+]
+
+
+def plan(seed, number, groups):
+    """A storm: [(seconds from its start, kind, group, seconds that it lasts)]."""
+    draw = random.Random(f"{seed}/{number}")
+    kinds = [(kind, 0, STORM_SECONDS - 2) for kind, count in EVERY_STORM.items() for _ in range(count)]
+    kinds += [(kind, STORM_SECONDS / 3, STORM_SECONDS / 2) for kind in IN_TURN[number % len(IN_TURN)][1]]
+    # From a hiccup that a lease rides out to twice its length.
+    return sorted(
+        (draw.uniform(first, last), kind, draw.choice(groups), draw.uniform(0.15, 2) * LEASE)
+        for kind, first, last in kinds
+    )
+
+
+class Rounds:
+    def __init__(self, stage, seed):
+        self._stage, self._seed = stage, seed
+        self._over = threading.Event()  # cuts every fault short
+        self._dealt = []
+
+    def run(self, faults=None, minutes=None):
+        """Until that many faults have taken effect, or no storm fits in the time. Ends early if a round never heals."""
+        end = time.monotonic() + 60 * minutes - STORM_SECONDS if minutes else None
+        with ThreadPoolExecutor(32) as self._pool:
+            try:
+                for number in itertools.count():
+                    trouble = self._round(number)
+                    landed = sum(each.result() for each in self._dealt)
+                    print(f"Round {number + 1}: {landed} faults so far; {trouble or 'healed'}", flush=True)
+                    if trouble or (faults and landed >= faults) or (end and time.monotonic() > end):
+                        return trouble
+            finally:
+                self._over.set()
+
+    def _deal(self, kind, group, seconds, over=None, **options):
+        draw = random.Random(f"{self._seed}/fault/{len(self._dealt)}")
+        blow = Blow(self._stage, group, draw, seconds, over or self._over, **options)
+        self._dealt.append(self._pool.submit(deal, kind, blow))
+        return blow
+
+    def _round(self, number):
+        began = time.time()
+        self._drill(IN_TURN[number % len(IN_TURN)][0])
+        start = time.monotonic()
+        for due, kind, group, seconds in plan(self._seed, number, self._stage.groups):
+            time.sleep(max(0, start + due - time.monotonic()))
+            self._deal(kind, group, seconds)
+        for each in self._dealt:
+            each.result()
+        healed = time.time()
+        trouble = self._heal(healed)
+        self._stage.note("round", began=began, healed=healed, ended=time.time(), trouble=trouble)
+        return trouble
+
+    def _drill(self, outage):
+        """For P6: the control plane goes down with nothing else wrong, and a little later each leader freezes."""
+        stage, over = self._stage, threading.Event()
+        try:
+            blow = self._deal(outage, None, 3 * SUCCESSOR_LIMIT, over)
+            if not blow.in_effect.wait(SUCCESSOR_LIMIT):
+                return
+            began = time.time()
+            time.sleep(1.5 * LEASE)
+            struck, tokens = time.time(), {group: stage.leader(group)[0] for group in stage.groups}
+            for group in stage.groups:
+                self._deal("freeze agent", group, SUCCESSOR_LIMIT, over, aim=1)
+            blow.until(lambda: all(stage.leader(group)[0] > old for group, old in tokens.items()), SUCCESSOR_LIMIT)
+            stage.note("drill", outage=outage, began=began, struck=struck, ended=time.time())
+        finally:
+            over.set()
+
+    def _heal(self, since):
+        """Waits for all to be well. The only help is to spare pods the kubelet's back-off, which grows to minutes."""
+        stage, down_since = self._stage, {}
+        while (trouble := stage.trouble(since)) and time.time() < since + HEALING_LIMIT:
+            for kube, pods in ((stage.world.kube, stage.world.pods), (stage.cluster.system, stage.operators)):
+                for name, pod in pods.now.items():
+                    uid = pod["metadata"]["uid"]
+                    if not _backing_off(pod):
+                        down_since.pop(uid, None)
+                    elif time.time() > down_since.setdefault(uid, time.time()) + 2:
+                        with contextlib.suppress(*UNREACHABLE):
+                            kube.delete("Pod", name, grace=1)
+            time.sleep(0.25)
+        return trouble
+
+
+def _backing_off(pod):
+    containers = pod["status"].get("initContainerStatuses", []) + pod["status"].get("containerStatuses", [])
+    down = any(each["restartCount"] and "running" not in each["state"] for each in containers)
+    return down and "deletionTimestamp" not in pod["metadata"]

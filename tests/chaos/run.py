@@ -1,0 +1,17 @@
+"""One whole chaos run: the faults, the verdict and the picture."""
+
+from tests.chaos import picture
+from tests.chaos.checker import check
+from tests.chaos.rounds import HEALING_LIMIT, STORM_SECONDS, Rounds
+from tests.chaos.stage import Stage
+
+
+def run(cluster, folder, seed, faults=None, minutes=None):
+    longest = (60 * minutes if minutes else 10 * faults) + 2 * (STORM_SECONDS + HEALING_LIMIT)
+    with Stage(cluster, folder, longest) as stage:
+        if Rounds(stage, seed).run(faults, minutes):
+            stage.world.save_evidence()
+    report = check(folder)
+    (folder / "report.txt").write_text(f"{report}\n")
+    picture.draw(folder, folder / "timeline.png")
+    return report

@@ -1,0 +1,116 @@
+"""The chaos checker passes a faultless history, and each of its checks fails on one change to it.
+
+In the history, a leads with token 1 until it is frozen at 110, and b with token 2 from 112.
+"""
+
+import ast
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+
+from tests.chaos import checker
+from tests.chaos.checker.evidence import Evidence, Group
+
+
+def pod(name, role, token):
+    marks = {"mark.tenure.dev/main": f"{token}:leading"}
+    return {"metadata": {"name": name, "labels": {"tenure.dev/role": role}, "annotations": marks}}
+
+
+class History:
+    def __init__(self):
+        self.group = Group("raft", 2, ["n1"], defaultdict(list), [], [], [], [])
+        self.drill = {"outage": "stop API server", "began": 105, "struck": 110, "ended": 114}
+        self.round = {"healed": 115, "ended": 119, "trouble": None}
+        self.exit_code = 137
+        for name, token, times in [("a", 1, range(100, 111)), ("b", 2, range(112, 120))]:
+            for time in times:
+                self.answer(name, token, time)
+            self.group.statuses.append((times[0] + 0.1, {"leader": name, "token": token}))
+            self.route(name, token, times[0] + 0.1)
+            self.label(times[0] + 0.2, pod(name, "leader", token))
+            self.request(name, times[4])
+            self.append(f"{name}/1", token, times[4])
+            self.read(f"{name}/1", times[5])
+        self.append("a/late", 1, 118, status=409)
+
+    def answer(self, name, token, time, leads=True, valid_ms=250):
+        seen = {"isLeader": leads, "leader": name if leads else None, "token": token, "validForMs": valid_ms}
+        self.group.apps["answer"].append({"pod": name, "asked": time, "time": time + 0.01, **seen})
+        self.group.apps["answer"].sort(key=lambda answer: answer["time"])
+
+    def request(self, name, sent, answered=True):
+        self.group.apps["request"].append({"pod": name, "sent": sent, "time": sent + 0.01, "kept": False})
+        result = {"target": "raft-leader", "node": "n1", "sent": sent, "time": sent + 0.02}
+        self.group.clients.append(result | {"pod": name if answered else None, "error": None if answered else "EOF"})
+
+    def append(self, entry, token, time, status=204):
+        self.group.apps["append"].append({"entry": entry, "token": token, "time": time})
+        self.group.apps["appended"].append({"entry": entry, "status": status, "time": time + 0.01})
+
+    def read(self, entry, time):
+        self.group.apps["read"].append({"pod": "c", "entry": entry, "asked": time, "time": time + 0.01})
+
+    def label(self, time, *pods):
+        self.group.pods.append((time, {each["metadata"]["name"]: each for each in pods}))
+
+    def route(self, name, token, time):
+        self.group.slices.append((time, {"s": pod("s", "", token) | {"endpoints": [{"targetRef": {"name": name}}]}}))
+
+    def judge(self):
+        ended = {"name": "agent", "state": {"terminated": {"exitCode": self.exit_code}}}
+        pods = [{"metadata": {"name": "a"}, "status": {"containerStatuses": [ended]}}]
+        return checker.judge(Evidence([self.group], [], [self.drill], [self.round], pods))
+
+
+def test_a_faultless_history_passes():
+    report = History().judge()
+    assert report.passed, report
+
+
+CHANGES = {
+    "a promise outlasts the next tenure's start": (lambda h: h.answer("a", 1, 110.5, valid_ms=2000), "P1"),
+    "two pods hold one token": (lambda h: h.answer("c", 2, 113.5), "P2"),
+    "a tenure resumes": (lambda h: [h.answer("a", None, time, leads=False) for time in (101.3, 101.6)], "P2"),
+    "the status goes back": (lambda h: h.group.statuses.append((118, {"leader": "a", "token": 1})), "P2"),
+    "a request passes a deposed gate": (lambda h: h.request("a", 113, answered=False), "P3"),
+    "a request passes a gate too early": (lambda h: h.request("b", 103, answered=False), "P3"),
+    "a deposed leader answers": (lambda h: h.request("a", 113), "stale answers"),
+    "two pods have the label": (lambda h: h.label(120, pod("b", "leader", 2), pod("a", "leader", 1)), "P4"),
+    "the label goes back": (lambda h: h.label(120, pod("a", "leader", 1)), "P4"),
+    "the slice goes back": (lambda h: h.route("a", 1, 120), "P4"),
+    "the slice leads to a follower": (lambda h: h.route("c", 2, 120), "P4"),
+    "a read is stale": (lambda h: h.read("a/1", 118), "P5"),
+    "every write is lost": (lambda h: h.read(None, 118), "P5"),
+    "a refused write is read": (lambda h: h.read("a/late", 119), "P5"),
+    "an older token's write is accepted": (lambda h: h.append("a/2", 1, 118.5), "stale writes"),
+    "the leader falls with the control plane": (lambda h: h.drill.update(struck=113), "P6"),
+    "nobody takes over without the control plane": (lambda h: h.drill.update(ended=111), "P6"),
+    "service does not return": (lambda h: h.round.update(healed=117), "recovery"),
+    "a container crashes by itself": (lambda h: setattr(h, "exit_code", 1), "crashes"),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_it_is_flagged_when(name):
+    history, (change, check) = History(), CHANGES[name]
+    change(history)
+    report = history.judge()
+    assert check in report.broken and not report.passed, report
+
+
+def test_a_check_with_nothing_to_look_at_does_not_pass():
+    history = History()
+    history.group.pods.clear()
+    history.group.slices.clear()
+    assert history.judge().unproven == {"P4"}
+
+
+def test_the_checker_imports_nothing_of_the_product_or_of_other_tests():
+    trees = [ast.parse(path.read_text()) for path in Path(checker.__file__).parent.glob("*.py")]
+    nodes = [node for tree in trees for node in ast.walk(tree)]
+    imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    imported |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    ours = {name for name in imported if name.startswith(("tenure", "tests"))}
+    assert ours and all(name.startswith("tests.chaos.checker") for name in ours)
