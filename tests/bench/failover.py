@@ -1,121 +1,113 @@
-"""On the local cluster, with the quickstart: from `kubectl apply` to the first answer through `<group>-leader`,
-and from the silent death of the leader's node (cut, then stop) to the first answer by another pod.
+"""On the local cluster, for Tenure and its peers: from the silent death of the leader's node (cut, then stop) to the
+first answer by another pod through the Service. Also from `kubectl apply` of the quickstart to its first answer.
 
-    hack/cluster run .venv/bin/python -m tests.bench.failover [--backend Raft] [--starts 3] [--deaths 5]
+    hack/images peers
+    hack/cluster run .venv/bin/python -m tests.bench.failover [--deaths 5] [--starts 3] [--keep] [SCENE...]
 """
 
 import argparse
-import json
-import random
-import statistics
 import time
 
+from tests.bench.race import charts, ours
+from tests.bench.race.ours import Tenure
+from tests.bench.race.peers import ClientGo, Patroni
+from tests.bench.race.results import Results
+from tests.bench.race.scene import scene
 from tests.e2e.support import quickstart
-from tests.e2e.support.cluster import ROOT, Cluster
-from tests.e2e.support.kube import is_ready
-from tests.e2e.support.quickstart import GROUP
-from tests.e2e.support.world import World
+from tests.e2e.support.cluster import Cluster
 from tests.support.waiting import wait_for
 
-SERVICE = f"{GROUP}-leader"
+# Subjects share a death only if neither can make the other wait for kube-proxy, which syncs once a second.
+SCENES = {
+    "raft": ("Raft", lambda world: [Tenure(world)]),
+    "raft-1s": ("Raft", lambda world: [Tenure(world, lease=1)]),
+    "raft-store-leader": ("Raft", lambda world: [Tenure(world, with_store_leader=True)]),
+    "zookeeper": ("ZooKeeper", lambda world: [Tenure(world)]),
+    "client-go": (None, lambda world: [ClientGo(world, tuned=False), ClientGo(world, tuned=True)]),
+    "patroni": (None, lambda world: [Patroni(world, tuned=False)]),
+    "patroni-tuned": (None, lambda world: [Patroni(world, tuned=True)]),
+}
+STARTS = {"start-raft": "Raft", "start-zookeeper": "ZooKeeper"}
 
 
 def first_answer(world):
     began = time.time()
     quickstart.apply(world)
-    load = world.load(SERVICE, rate=20, timeout=1)
-    answers = wait_for(load.answers, "the first answer", 120, 0.2)
-    load.stop(wait=False)
-    return answers[0].time - began
+    load = world.load(f"{quickstart.GROUP}-leader", rate=20, timeout=1)
+    return wait_for(load.answers, "the first answer", 120, 0.2)[0].time - began
 
 
-def wait_until_whole(world):
-    """Asks the processes themselves, since the status of a node that has just come back is stale."""
-
-    def whole():
-        members = world.status(GROUP).get("members", [])
-        serving = world.kube.get("Ensemble", GROUP).get("status", {}).get("serving") == "3/3"
-        ready = all(map(is_ready, world.pods.now.values())) and [m["eligible"] for m in members] == [True] * 3
-        return serving and ready and all(world.tell(pod, "/") for pod in world.members(GROUP))
-
-    wait_for(whole, "all members and the whole ensemble", 120, 0.5)
-    world.cluster.wait_for_operator()
+def bare_node(cluster):
+    cluster.wait_for_operator()
+    return min(set(cluster.nodes) - {pod["spec"]["nodeName"] for pod in cluster.operator_pods()})
 
 
-def node_death(world):
-    """The gap, and whether the store's own leader died too."""
+def node_death(world, subjects, phase, results):
+    """It comes at `phase`, from 0 to 1, of the time between two of the first subject's renewals."""
+    cluster, pacer = world.cluster, subjects[0]
+    node = pacer.victim(bare_node(cluster))
+    for subject in subjects:
+        subject.lead_from(node)
+    loads = {subject: subject.load([other for other in cluster.nodes if other != node]) for subject in subjects}
+    for subject, load in loads.items():
+        load.settled(subject.leader, run=30)  # over a second, so kube-proxy is at rest
+    time.sleep((pacer.renewed_at() + phase * pacer.period - time.time()) % pacer.period)
+    died = quickstart.power_off(cluster, node)
+
+    for subject, load in reversed(loads.items()):
+        target = next(iter(load.targets))
+
+        def by_another(subject=subject, load=load, target=target):
+            return [a for a in load.answers(since=died, target=target) if a.pod != subject.leader]
+
+        first = wait_for(by_another, f"a new leader of {subject.name}", 90, 0.5)[0]
+        load.settled(first.pod, run=10).stop(wait=False)
+        last_failure = max(failure.sent for failure in load.failures(since=died - 1, target=target))
+        figures = {"seconds": first.time - died, "last_failure_seconds": last_failure - died, "phase": phase}
+        results.add(subject.name, **figures, **subject.details(load, node, died, first))
+    revive(world, node)
+
+
+def revive(world, node):
+    """With new pods, or the kubelet would back off for longer each time. An operator replica goes elsewhere."""
     cluster = world.cluster
-    wait_until_whole(world)
-    old = world.leader(GROUP)
-    store_leader = world.pods.now[world.kube.get("Ensemble", GROUP)["status"]["leader"]]
-    survivors = [node for node in cluster.nodes if node != old.node]
-    # The varying number of answers spreads the deaths over the time between two renewals.
-    load = world.load(SERVICE, rate=100, nodes=survivors, timeout=1).settled(old.pod, run=random.randrange(100, 125))
-    died = quickstart.power_off(cluster, old.node)
-    new = wait_for(lambda: [a for a in load.answers(since=died) if a.pod != old.pod], "another pod", 60, 0.25)
-    load.stop(wait=False)
-    gap, too = new[0].time - died, store_leader["spec"]["nodeName"] == old.node
-    # A second between a write and the answer is kube-proxy's, and not the election's.
-    writes = " ".join(f"{moment.time - died:.2f}" for moment in world.slices.moments if moment.time > died - 1)
-    what = "node died with the store's leader" if too else "node died"
-    print(f"{world.backend}: {what}; slices written after {writes} s; next answer after {gap:.2f} s", flush=True)
-
-    # Without this, each round would restart the same containers, and the kubelet would back off for longer.
-    doomed = [(world.kube, pod) for pod in world.pods.now.values()]
-    doomed += [(cluster.system, pod) for pod in cluster.operator_pods()]
-    for kube, pod in doomed:
-        if pod["spec"]["nodeName"] == old.node:
-            kube.delete("Pod", pod["metadata"]["name"], grace=0)
-    cluster.heal(old.node)
-    cluster.start(old.node)
-    return gap, too
-
-
-def summary(seconds):
-    return {"median": round(statistics.median(seconds), 2), "all": [round(value, 2) for value in seconds]}
-
-
-def measure(cluster, backend, starts, deaths):
-    firsts, gaps = [], []
-    for start in range(starts):
-        world = World(cluster, backend, f"bench-failover-{backend}")
-        try:
-            firsts.append(first_answer(world))
-            print(f"{backend}: first answer after {firsts[-1]:.2f} s", flush=True)
-            for _ in range(deaths if start == starts - 1 else 0):
-                gaps.append(node_death(world))
-        except Exception:
-            world.save_evidence()
-            raise
-        finally:
-            world.close()
-        wait_for(lambda world=world: not world.kube.list("Pod"), "the pods to go", 60, 0.5)
-    return {
-        "apply_to_first_answer_s": summary(firsts),
-        "node_death_to_first_answer_s": summary([gap for gap, _ in gaps]),
-        "store_leader_died_too": [too for _, too in gaps],
-    }
+    for pod in cluster.operator_pods():
+        if pod["spec"]["nodeName"] == node:
+            cluster.kube.patch("Node", node, spec={"unschedulable": True})
+            cluster.system.delete("Pod", pod["metadata"]["name"], grace=0)
+            wait_for(lambda: sum("nodeName" in p["spec"] for p in cluster.operator_pods()) == 2, "a replica", 30, 0.2)
+    cluster.repair()
+    for name, pod in world.pods.now.items():
+        if pod["spec"].get("nodeName") == node:
+            world.kube.delete("Pod", name, grace=0)
+            uid = pod["metadata"]["uid"]
+            wait_for(lambda uid=uid: all(p["metadata"]["uid"] != uid for p in world.pods.now.values()), f"{name} to go")
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backend", choices=["Raft", "ZooKeeper"], action="append")
-    parser.add_argument("--starts", type=int, default=3)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("scenes", nargs="*", default=[*SCENES, *STARTS], help=", ".join([*SCENES, *STARTS]))
     parser.add_argument("--deaths", type=int, default=5)
+    parser.add_argument("--starts", type=int, default=3)
+    parser.add_argument("--keep", action="store_true", help="add to the trials of earlier runs")
     options = parser.parse_args()
-    cluster, results = Cluster(), {}
-    (ROOT / "out").mkdir(exist_ok=True)
-    for backend in options.backend or ["Raft", "ZooKeeper"]:
-        cluster.may_disrupt = True
-        try:
-            results[backend] = measure(cluster, backend, options.starts, options.deaths)
-        finally:
-            cluster.restore()
-        (ROOT / f"out/failover-{backend}.json").write_text(json.dumps(results[backend]))
-        print(backend, json.dumps(results[backend]))
-    if len(results) == 2:
-        raft, zookeeper = (results[name]["node_death_to_first_answer_s"]["median"] for name in ("Raft", "ZooKeeper"))
-        print(f"Node death, ZooKeeper / Raft: {zookeeper / raft:.2f}")
+    cluster, deaths, starts = Cluster(), Results("failover", options.keep), Results("start", options.keep)
+    for name in options.scenes:
+        if name in STARTS:
+            for _ in range(options.starts):
+                with scene(cluster, STARTS[name], name) as world:
+                    starts.add(f"apply to first answer on {world.backend}", seconds=first_answer(world))
+            continue
+        backend, make = SCENES[name]
+        with scene(cluster, backend, name) as world:
+            subjects = make(world)
+            for death in range(options.deaths):
+                node_death(world, subjects, (death + 0.5) / options.deaths, deaths)
+    starts.show()
+    deaths.show()
+    for row in (ours.row("ZooKeeper"), ClientGo.TUNED, ClientGo.DEFAULT, Patroni.TUNED, Patroni.DEFAULT):
+        deaths.compare(row, ours.row("Raft"))
+    charts.draw()
 
 
 if __name__ == "__main__":

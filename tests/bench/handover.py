@@ -1,118 +1,132 @@
 """On the local cluster, under 200 new connections a second: the longest pause between answers, and the failed
-connections, for each way of changing the leader. The peer is the same transfer with `gate: None`.
+connections, for each way of changing the leader. The peers are `gate: None`, and Patroni's switchover under 30.
 
-    hack/cluster run .venv/bin/python -m tests.bench.handover [--backend Raft] [--transfers 20] [--rounds 2]
+    hack/images peers
+    hack/cluster run .venv/bin/python -m tests.bench.handover [--backend Raft] [--rounds 5] [--keep] [SCENE...]
 """
 
 import argparse
-import json
-import statistics
 import time
-from collections import defaultdict
 
+from tests.bench.race import charts
+from tests.bench.race.peers import Patroni
+from tests.bench.race.results import Results
+from tests.bench.race.scene import scene
 from tests.e2e.support import handovers
-from tests.e2e.support.cluster import ROOT, Cluster
+from tests.e2e.support.cluster import Cluster
 from tests.e2e.support.handovers import candidates, start_load
-from tests.e2e.support.world import World
 
 
 class Timeline:
     def __init__(self):
-        self._events = defaultdict(list)
+        self._events = []
 
-    def measure(self, name, load, change):
+    def measure(self, row, load, change):
         """`change` returns the pod that then leads."""
         began = time.time()
         load.settled(change())
-        self._events[name].append((load, began, time.time()))
+        self._events.append((row, load, began, time.time()))
 
-    def rows(self):
-        for name, events in self._events.items():
-            pauses = [1000 * load.longest_pause(began, ended) for load, began, ended in events]
-            yield {
-                "event": name,
-                "times": len(events),
-                "median_pause_ms": round(statistics.median(pauses)),
-                "worst_pause_ms": round(max(pauses)),
-                "failed": sum(len(load.failures(since=began, until=ended)) for load, began, ended in events),
-                "connections": sum(len(load.select(began, ended)) for load, began, ended in events),
-            }
+    def save(self, results):
+        """Only at the end, when every request has had its time to fail."""
+        for row, load, began, ended in self._events:
+            load.stop()
+            failed, sent = load.failures(since=began, until=ended), load.select(began, ended)
+            results.add(row, seconds=load.longest_pause(began, ended), failed=len(failed), connections=len(sent))
 
 
-def with_gate(world, timeline, transfers, rounds):
-    cluster, leader = world.cluster, world.start()
+def planned(world, timeline, load, name, change):
+    candidates(world)
+    timeline.measure(f"Tenure on {world.backend}, {name}", load, lambda: change(world, world.leader()).pod)
+
+
+def transfers(world, timeline, rounds):
+    leader = world.start()
     load = start_load(world, leader)
-
-    def planned(name, change):
-        candidates(world)
-        timeline.measure(name, load, lambda: change(world, world.leader()).pod)
-
-    def kill(name, pod):
-        timeline.measure(name, load, lambda: handovers.kill_app(world, load, pod).pod)
-
-    for _ in range(5):
-        timeline.measure("nothing", load, lambda: load.settled(leader.pod, run=10) and leader.pod)
-    for _ in range(transfers):
-        planned("transfer", handovers.transfer)
     for _ in range(rounds):
-        planned("delete the leader", handovers.delete)
-        candidates(world)
+        timeline.measure(f"Tenure on {world.backend}, no change", load, lambda: load.settled(run=10) and leader.pod)
+    for _ in range(4 * rounds):
+        planned(world, timeline, load, "transfer", handovers.transfer)
+    for _ in range(rounds):
+        planned(world, timeline, load, "leader's pod deleted", handovers.delete)
+
+
+def crashes(world, timeline, rounds):
+    load = start_load(world, world.start())
+
+    def crash(world, old):
+        handovers.kill_app(world, load, old.pod)
+        return world.leader(after=old)
+
+    for _ in range(rounds):
         old = world.leader()
-        kill("app killed", old.pod)
-        world.leader(after=old)
-    planned("rollout restart", handovers.restart)
-    planned("drain its node", handovers.drain)
+        planned(world, timeline, load, "app crashes", crash)
+        handovers.delete(world, old)  # or the kubelet would back off for longer each time
+
+
+def maintenance(world, timeline, _rounds):
+    cluster, load = world.cluster, start_load(world, world.start())
+    planned(world, timeline, load, "rollout", handovers.restart)
+    planned(world, timeline, load, "node drained", handovers.drain)
     candidates(world)
     cluster.wait_for_operator()
     last = world.leader()
     cluster.scale_operator(0)
     cluster.stop("control")
-    kill("app killed, no control plane", last.pod)
+    row = f"Tenure on {world.backend}, app crashes with no control plane"
+    timeline.measure(row, load, lambda: handovers.kill_app(world, load, last.pod).pod)
     load.stop()
     cluster.restore()
-    cluster.may_disrupt = True
     world.leader(after=last)
 
 
-def without_gate(world, timeline, transfers):
+def no_gate(world, timeline, rounds):
     leader = world.start(gate="None")
     world.service("mine", target=8080)
     load = start_load(world, leader)
-    for _ in range(transfers):
-        candidates(world)
-        timeline.measure("transfer, gate: None", load, lambda: handovers.transfer(world, world.leader()).pod)
-    load.stop()
+    for _ in range(rounds):
+        planned(world, timeline, load, "transfer with gate: None", handovers.transfer)
+
+
+def switchovers(world, timeline, rounds, tuned=False):
+    patroni = Patroni(world, tuned)
+    patroni.lead_from(world.cluster.nodes[0])
+    load = patroni.load()
+    for _ in range(rounds):
+        patroni.wait_for_replica()
+        load.settled(patroni.leader, run=15)  # over a second, so kube-proxy is at rest
+        timeline.measure(f"{patroni.name}, switchover", load, patroni.switch_over)
+
+
+SCENES = {
+    "transfers": transfers,
+    "crashes": crashes,
+    "maintenance": maintenance,
+    "no-gate": no_gate,
+    "patroni": switchovers,
+    "patroni-tuned": lambda *arguments: switchovers(*arguments, tuned=True),
+}
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("scenes", nargs="*", default=SCENES, help=", ".join(SCENES))
     parser.add_argument("--backend", choices=["Raft", "ZooKeeper"], default="Raft")
-    parser.add_argument("--transfers", type=int, default=20)
-    parser.add_argument("--rounds", type=int, default=2, help="of deleting the leader and of killing its app")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--keep", action="store_true", help="add to the trials of earlier runs")
     options = parser.parse_args()
-    cluster, timeline = Cluster(), Timeline()
-    cluster.may_disrupt = True
-    try:
-        for scenario in (
-            lambda world: without_gate(world, timeline, 5),
-            lambda world: with_gate(world, timeline, options.transfers, options.rounds),
-        ):
-            world = World(cluster, options.backend, f"bench-handover-{options.backend}")
+    cluster, results = Cluster(), Results("handover", options.keep)
+    for name in options.scenes:
+        with scene(cluster, options.backend, name) as world:
+            timeline = Timeline()
             try:
-                scenario(world)
-            except Exception:
-                world.save_evidence()
-                raise
+                SCENES[name](world, timeline, options.rounds)
             finally:
-                world.close()
-    finally:
-        cluster.restore()
-    rows = list(timeline.rows())
-    (ROOT / "out").mkdir(exist_ok=True)
-    (ROOT / f"out/handover-{options.backend}.json").write_text(json.dumps(rows))
-    print(f"{'event':<30}{'times':>6}{'median ms':>11}{'worst ms':>10}{'failed':>8}{'of':>8}")
-    for row in rows:
-        print("{:<30}{:>6}{:>11}{:>10}{:>8}{:>8}".format(*row.values()))
+                timeline.save(results)
+    results.show("failed", "connections")
+    for row in (Patroni.DEFAULT, Patroni.TUNED):
+        results.compare(f"{row}, switchover", f"Tenure on {options.backend}, transfer")
+    charts.draw()
 
 
 if __name__ == "__main__":

@@ -223,7 +223,7 @@ async def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", choices=parts, action="append")
     parser.add_argument("--renewals", type=int, default=1_000_000)
-    parser.add_argument("--memory-seconds", type=float, default=100)
+    parser.add_argument("--memory-seconds", type=float, default=600)
     parser.add_argument("--faults", type=int, default=7)
     options, failed = parser.parse_args(), []
     OUT.mkdir(exist_ok=True)
