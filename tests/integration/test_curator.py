@@ -126,6 +126,41 @@ async def test_a_member_whose_node_is_deleted_stops_within_a_lease_and_queues_ag
     await fleet.contest.leader(a, since=deleted_at)
 
 
+async def test_a_node_of_another_session_confers_nothing_even_under_the_members_own_name(fleet):
+    with fleet.zk.client() as other:
+        first = other.create(f"{fleet.latch}/_c_first-latch-", b"first", ephemeral=True, sequence=True, makepath=True)
+        a = await fleet.member("a")
+        (own,) = {f"{fleet.latch}/{name}" for name in other.get_children(fleet.latch)} - {first}
+        swap = other.transaction()
+        swap.delete(first)
+        swap.delete(own)
+        swap.create(own, b"a", ephemeral=True)
+        swap.create(f"{fleet.latch}/_c_next-latch-", b"next", ephemeral=True, sequence=True)
+        assert not any(isinstance(result, Exception) for result in swap.commit())
+        await eventually(lambda: fleet.queue() == ["next", "a"], "a to queue again")
+        assert not a.beliefs
+    await fleet.contest.leader(a)
+
+
+async def test_after_an_outage_longer_than_the_session_a_member_leads_anew_on_a_node_of_its_present_one(tmp_path):
+    with zookeeper.ZooKeeperCluster(tmp_path, 1) as zk, Contest(tmp_path) as contest:
+        store = connect(zk.address())
+        await write_roster(store, "a", LEASE, "/latch")
+        await store.close()
+        a = await contest.leader(contest.member("a", zk.address()))
+        zk.stop()
+        stopped_at = time.monotonic()
+        await eventually(lambda: time.monotonic() > stopped_at + SESSION + LEASE, "the session's time to pass")
+        assert a.beliefs[-1].stop < stopped_at + LEASE
+
+        zk.start()
+        await contest.leader(a, since=stopped_at)
+        with zk.client() as observer:
+            first = min(observer.get_children("/latch"), key=lambda name: name[-10:])
+            assert observer.exists(f"/latch/{first}").ephemeralOwner == (await a.session())[0]
+        contest.check_promises()
+
+
 async def test_a_transfer_sends_the_leader_to_the_end_and_reaches_the_member_that_it_names(fleet):
     await write_roster(fleet.store, "abc", 3.0, fleet.latch)
     a = await fleet.contest.leader(await fleet.member("a"))

@@ -210,7 +210,7 @@ def test_a_job_on_a_port_that_expects_the_proxy_protocol_sends_its_header_first(
         app.settimeout(20)
         port = app.getsockname()[1]
         gate = GatePort(name="web", port=free_port("127.0.0.1"), target_port=port, proxy_protocol=True)
-        with Group(members=1, gates=(gate,)) as group:
+        with Group(members=1, agent={"gates": (gate,)}) as group:
             owe(group, 1)
             group.configure(jobs=(job(port),))
 

@@ -13,9 +13,12 @@ from importlib.resources import files
 import pytest
 
 import tenure
+from tenure import names
 from tenure.agent import api
 from tenure.agent.settings import GatePort
 from tenure.client import follower
+from tenure.controller.groups.evidence import agent_says_ended
+from tenure.controller.groups.routing import PodId
 from tests.support import agents, apps
 from tests.support.apps import Calls, Group, Program, on_both, on_both_at_once
 from tests.support.line_app import LineApp
@@ -117,7 +120,7 @@ def test_a_listener_that_hangs_in_elected_holds_up_neither_the_others_nor_the_ne
 
 
 @pytest.mark.parametrize("loss", ["the store falls silent", "a handover"])
-def test_the_gate_shuts_though_a_listener_hangs_in_elected(loss):
+def test_the_gate_shuts_and_the_label_may_go_though_a_listener_hangs_in_elected(loss, monkeypatch):
     may_return, node = threading.Event(), apps.raft().nodes[0]
 
     class Hangs(Calls):
@@ -125,18 +128,24 @@ def test_the_gate_shuts_though_a_listener_hangs_in_elected(loss):
             super().elected(token)
             may_return.wait()
 
+    def operator_has_evidence():
+        return asyncio.run(agent_says_ended("127.0.0.1", PodId("member-1", "member-1"), "main", token))
+
+    monkeypatch.setattr(names, "STATUS_PORT", free_port("127.0.0.1"))
     gate = GatePort(name="line", port=free_port("127.0.0.1"), target_port=free_port("127.0.0.1"))
     app, hangs = LineApp("a", "127.0.0.1", gate.target_port, 0), Hangs()
     with ExitStack() as stack:
         app.start()
         stack.callback(app.stop)
-        group = stack.enter_context(Group(members=1, lease=1.5 if "store" in loss else apps.LONG, gates=(gate,)))
+        agent = {"gates": (gate,), "status_port": names.STATUS_PORT}
+        group = stack.enter_context(Group(members=1, lease=1.5 if "store" in loss else apps.LONG, agent=agent))
         stack.callback(may_return.set)
         client = group.client("member-1")
         client.add_listener(hangs)
         [token] = hangs.await_count(1)
         with agents.Client("127.0.0.1", gate.port) as caller:
             assert caller.ask() == "a"
+            assert not operator_has_evidence()
             if "store" in loss:
                 node.freeze()
                 stack.callback(node.thaw)
@@ -145,6 +154,8 @@ def test_the_gate_shuts_though_a_listener_hangs_in_elected(loss):
             with suppress(ConnectionResetError):
                 assert caller.line() == ""
         assert (hangs.seen, group.ask("member-1")["isLeader"]) == ([token], False)
+        if "store" in loss:  # a handover goes on until the listener's time is up
+            wait_for(operator_has_evidence, "the agent's word that the tenure has ended")
 
 
 @on_both_at_once

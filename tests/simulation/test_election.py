@@ -2,13 +2,42 @@
 
 import pytest
 
-from tenure.election.records import Record, decode
+from tenure.election.admin import request_transfer
+from tenure.election.fencing import Stale, fenced_txn
+from tenure.election.records import Member as Enrolled
+from tenure.election.records import Record, Roster, State, decode, encode
+from tenure.raft import wire
+from tenure.raft.machine import Txn
 from tests.simulation.api_server import GROUP, GROUPS
-from tests.simulation.members import ELECTION, KEYS
-from tests.simulation.stage import routed_group
+from tests.simulation.members import ELECTION, FENCED, KEYS, Member, Referee
+from tests.simulation.stage import routed_group, stage
+
+LEASE = 2.0
+each_seed = pytest.mark.parametrize("seed", range(4))
 
 
-@pytest.mark.parametrize("seed", range(4))
+def enrol(s, **priorities):
+    """Members that are on the roster and have yet to start."""
+    members = tuple(Enrolled(uid=name, name=name, priority=priority) for name, priority in priorities.items())
+    roster = encode(Roster(members=members, lease_ms=int(LEASE * 1000)))
+    s.new_leader().request(wire.Propose(1, Txn({}, {KEYS.roster: roster}, [])), lambda _: None)
+    referee = Referee(s.world)
+    return [Member(referee, s.ensemble, name, name) for name in priorities]
+
+
+def stored(s):
+    item = s.nodes[0].node.machine.get(KEYS.record(ELECTION))
+    return item and decode(item[0], Record)
+
+
+def begin(member, work):
+    """The task, which runs in the member's agent."""
+    tasks = []
+    member.do(lambda: tasks.append(member.process.create_task(work)))
+    return tasks[0]
+
+
+@each_seed
 def test_a_shorter_lease_binds_even_if_its_reply_is_lost(seed):
     with routed_group(seed, lease_ms=5000) as (world, system, *_):
         leader, (node,) = system.referee.leader(), system.ensemble.nodes
@@ -20,3 +49,42 @@ def test_a_shorter_lease_binds_even_if_its_reply_is_lost(seed):
         world.expect("the shorter lease to commit", lambda: stored_lease_ms() == 1000, within=8)
         world.network.cut([node], [leader])
         world.expect("a successor", lambda: any(m.token() for m in system.members if m is not leader), within=3)
+
+
+@each_seed
+def test_a_member_that_hears_of_its_win_after_the_lease_never_leads_and_is_fenced(seed):
+    with stage(seed) as s:
+        a, b = enrol(s, a=100, b=100)
+        a.start()
+        s.wait("A's claim to commit", lambda: (record := stored(s)) and record.holder, within=5)
+        won, mend = stored(s).token, s.world.network.cut(s.nodes, [a])
+        b.start()
+        s.wait("a leader", lambda: a.token() or b.token())
+        s.require(b.token(), "A heard of its win in time")
+        mend()
+        s.require(not s.run(LEASE, until=a.token), "A leads on the late reply")
+        write = begin(a, fenced_txn(a.membership.store, KEYS, ELECTION, won, {}, {FENCED: b"%d" % won}))
+        s.wait("the store's answer", write.done)
+        assert isinstance(write.exception(), Stale)
+
+
+@each_seed
+@pytest.mark.parametrize("acquired", [False, True], ids=["before it acquires", "once it has acquired"])
+def test_a_successor_that_dies_is_replaced_and_never_by_a_member_of_priority_0(seed, acquired):
+    with stage(seed) as s:
+        a, b, c, never = enrol(s, a=100, b=100, c=100, never=0)
+        a.start()
+        s.wait("A to lead", a.token, within=5)
+        for member in b, c, never:
+            member.start()
+        s.run(0.5)
+        begin(a, request_transfer(a.membership.store, KEYS, ELECTION, a.token(), b.uid))
+        s.wait("the release to B", lambda: (stored(s).state, stored(s).successor) == (State.RELEASED, b.uid))
+        if acquired:
+            s.wait("B to lead", b.token)
+        b.end()
+        # The lease is counted from when the others see B's claim, and then their own has to commit.
+        s.wait("another member to lead", lambda: a.token() or c.token(), within=LEASE + 0.05 if acquired else 1)
+        a.end()
+        c.end()
+        s.require(not s.run(3 * LEASE, until=never.token), "the member of priority 0 leads")

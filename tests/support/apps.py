@@ -84,16 +84,19 @@ Answer = namedtuple("Answer", "status headers body")
 
 
 class Group(LocalGroup):
-    """With `processes`, each agent is a `tenure agent` that can be frozen and killed. `gates` is for one member."""
+    """With `processes`, each agent is a `tenure agent` that can be frozen and killed.
 
-    def __init__(self, backend="Raft", members=2, *, lease=LONG, processes=False, gates=(), **options):
+    `agent` replaces settings, such as ports, in a group of one member.
+    """
+
+    def __init__(self, backend="Raft", members=2, *, lease=LONG, processes=False, agent=None, **options):
         super().__init__(members, lease=lease, store=store_address(backend), **options)
         self.pids = {} if processes else None
-        self._gates = gates
+        self._agent = agent or {}
 
     async def _run_agent(self, settings):
         if self.pids is None:
-            return await super()._run_agent(dataclasses.replace(settings, gates=self._gates))
+            return await super()._run_agent(dataclasses.replace(settings, **self._agent))
         fields = ["namespace", "group", "group_uid", "member", "store", "api_port", "status_port", "forward_port"]
         with _forks().agent({f"TENURE_{field.upper()}": str(getattr(settings, field)) for field in fields}) as pid:
             self.pids[settings.member] = pid

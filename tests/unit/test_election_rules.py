@@ -112,6 +112,13 @@ def test_a_success_after_the_deadline_revives_nothing_and_the_next_tenure_has_a_
     assert (write.purpose, write.record.token) == (Purpose.ACQUIRE, 9)
 
 
+def test_a_win_that_is_reported_after_the_deadline_starts_no_tenure():
+    lease = member()
+    lease.observe(0, seen(state=State.RELEASED))
+    commit(lease, lease.poll(0, WALL), at=1.6)
+    assert (lease.token(1.6), lease.promise(1.6, 0.25), lease.ended(1.6, 8)) == (None, None, True)
+
+
 def test_a_token_whose_write_may_have_landed_is_not_asked_for_again():
     lease, free = member(), seen(state=State.RELEASED)
     lease.observe(0, free)
