@@ -3,6 +3,11 @@
 DEFAULT_ELECTION = "main"
 DEFAULT_PRIORITY = 100
 
+API_GROUP = "tenure.dev"
+API_VERSION = "v1alpha1"
+GROUP_KIND, GROUP_PLURAL = "LeadershipGroup", "leadershipgroups"
+ENSEMBLE_KIND, ENSEMBLE_PLURAL = "Ensemble", "ensembles"
+
 GROUP_LABEL = "tenure.dev/group"
 ENSEMBLE_LABEL = "tenure.dev/ensemble"
 PRIORITY_ANNOTATION = "tenure.dev/priority"
@@ -11,12 +16,15 @@ MARK_PREFIX = "mark.tenure.dev/"  # of the annotation for each election
 LEADER = "leader"
 FOLLOWER = "follower"
 
+USER_ID = 65532  # of the agents and the ensembles' nodes
 AGENT_CONTAINER = "tenure-agent"
 API_PORT = 4040
 STATUS_PORT = 4041
 FORWARD_PORT = 4042
 AGENT_PROBE_PATH = "/healthz"  # on the status port
 AGENT_WAIT_PATH = "/v1/released"
+AGENT_EVIDENCE_PATH = "/v1/evidence"
+VERSION_HEADER = "Tenure-Version"  # of a shared value, in the agent's API
 RAFT_PORT = 4050
 RAFT_STATUS_PORT = 4051
 

@@ -11,7 +11,7 @@ from tenure.election.fencing import Stale, fenced_txn
 from tenure.election.keys import check_path
 from tenure.election.membership import Membership
 from tenure.election.records import Value, decode, encode
-from tenure.names import DEFAULT_ELECTION
+from tenure.names import DEFAULT_ELECTION, VERSION_HEADER
 from tenure.store.base import Committed, Entry, Outcome, Unavailable, Unknown
 from tenure.web import HttpError, Request, Response
 
@@ -19,7 +19,6 @@ MAX_VALUE_BYTES = 64 * 1024
 MAX_VALUES = 256
 TIMEOUT = 4.0
 CONTENTION_PAUSE = 0.02
-VERSION_HEADER = "Tenure-Version"
 
 
 class Count(Value, frozen=True, kw_only=True):
@@ -59,7 +58,7 @@ class Data:
 
     async def _read(self, key: str) -> Entry | None:
         """Never stale: a new leader must find the last cursor that the old one wrote."""
-        if getattr(self._store, "linearizable_reads", False):
+        if self._store.linearizable_reads:
             return await self._store.get(key)
         give_up_at = clock.now() + TIMEOUT
         while clock.now() < give_up_at:

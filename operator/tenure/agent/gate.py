@@ -31,7 +31,7 @@ TICK = 0.02
 COMPLAINT_INTERVAL = 30.0
 
 
-def hold_time(roster: Roster) -> float:
+def _longest_wait(roster: Roster) -> float:
     """Long enough for a drain, and then for a successor that dies and has to be waited out."""
     return roster.drain_timeout_ms / 1000 + min(1.5 * roster.lease_ms / 1000, 20.0) + 1.0
 
@@ -112,7 +112,7 @@ class Gate:
         else:
             shared.open += 1
             self.connections[connection] = None
-            self._hold(connection, now + hold_time(self._roster))
+            self._hold(connection, now + _longest_wait(self._roster))
             self._route(connection)
 
     def greet(self, connection: Connection, link: Link) -> None:
@@ -146,7 +146,7 @@ class Gate:
         self._detach(connection)
         connection.failures, connection.retry_at = 0, 0.0
         if was_ready:
-            self._hold(connection, clock.now() + hold_time(self._roster))
+            self._hold(connection, clock.now() + _longest_wait(self._roster))
         self._route(connection)
 
     def returned(self, connection: Connection, reason: bytes) -> None:
@@ -298,7 +298,7 @@ class Gate:
     def _on_tick(self) -> None:
         now = clock.now()
         # Those who queue for a leader that is taking connections are about to be served.
-        patience = hold_time(self._roster) if now < self._forwarded_at + MOVING else 0.0
+        patience = _longest_wait(self._roster) if now < self._forwarded_at + MOVING else 0.0
         for connection in list(self.waiting):
             if now >= connection.expires_at + patience:
                 self._refuse(connection, "timed_out", "no leader took them in time")

@@ -62,6 +62,8 @@ async def run(membership: Membership) -> None:
 class _Guard:
     """The election's store: it lets a tenure start or go on only under `node`."""
 
+    linearizable_reads = False
+
     def __init__(self, shared: ZooKeeperStore, record_key: str, changed: asyncio.Event) -> None:
         self.own = self._shared = shared  # `own` has the node's session
         self.node = ""  # its path, while it is first

@@ -6,7 +6,7 @@ from tenure.agent.health import Checker
 from tenure.agent.leaving import Leaving
 from tenure.agent.listeners import Listeners
 from tenure.election.membership import Membership
-from tenure.names import AGENT_PROBE_PATH, AGENT_WAIT_PATH, DEFAULT_ELECTION
+from tenure.names import AGENT_EVIDENCE_PATH, AGENT_PROBE_PATH, AGENT_WAIT_PATH, DEFAULT_ELECTION
 
 
 class Status:
@@ -22,7 +22,7 @@ class Status:
             return web.Response(body=b"ok\n")  # whoever leads, and whatever the state of the store
         if request.path == AGENT_WAIT_PATH:
             return web.json_response({"released": await self._leaving.released()})
-        if request.path == "/v1/evidence":
+        if request.path == AGENT_EVIDENCE_PATH:
             return self._evidence(request.query)
         if request.path == "/metrics":
             return web.Response(body=self._metrics.render(), content_type=metrics.CONTENT_TYPE)

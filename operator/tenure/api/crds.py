@@ -6,8 +6,9 @@ from typing import Any
 import yaml
 
 from tenure.api import ensemble, group
-from tenure.api.fields import API_GROUP, API_VERSION, MAX_NAME_LENGTH, Model, rule, rules
+from tenure.api.fields import MAX_NAME_LENGTH, Model, rule, rules
 from tenure.api.status import GroupStatus
+from tenure.names import API_GROUP, API_VERSION, ENSEMBLE_KIND, ENSEMBLE_PLURAL, GROUP_KIND, GROUP_PLURAL
 
 Schema = dict[str, Any]
 
@@ -25,7 +26,7 @@ _SERVICE_NAME_RULE = rule(
 
 def definitions() -> list[Schema]:
     groups = _definition(
-        {"kind": group.KIND, "plural": group.PLURAL, "shortNames": ["lg"]},
+        {"kind": GROUP_KIND, "plural": GROUP_PLURAL, "shortNames": ["lg"]},
         "Elects one leader among the pods labelled tenure.dev/group=<name>, and routes traffic to it.",
         group.GroupSpec,
         GroupStatus,
@@ -39,7 +40,7 @@ def definitions() -> list[Schema]:
         ],
     )
     ensembles = _definition(
-        {"kind": ensemble.KIND, "plural": ensemble.PLURAL},
+        {"kind": ENSEMBLE_KIND, "plural": ENSEMBLE_PLURAL},
         "The Raft or ZooKeeper store in which LeadershipGroups hold their elections.",
         ensemble.EnsembleSpec,
         ensemble.EnsembleStatus,

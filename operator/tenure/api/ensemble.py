@@ -17,8 +17,6 @@ from tenure.api.fields import (
     rules,
 )
 
-KIND = "Ensemble"
-PLURAL = "ensembles"
 RECOVER_ANNOTATION = "tenure.dev/recover"
 
 TWO_STORES = "old and new pods would elect on different stores"

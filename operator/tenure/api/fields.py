@@ -7,8 +7,6 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
 from pydantic.alias_generators import to_camel
 
-API_GROUP = "tenure.dev"
-API_VERSION = "v1alpha1"
 # A StatefulSet's name has 52 characters at most, and "-ensemble" is added to this.
 MAX_NAME_LENGTH = 40
 

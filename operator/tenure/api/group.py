@@ -19,9 +19,6 @@ from tenure.api.fields import (
     rules,
 )
 
-KIND = "LeadershipGroup"
-PLURAL = "leadershipgroups"
-
 # A gate's default number is a hash of its port's name, simple enough for CEL to repeat and so to refuse a
 # collision. The range lies above Linux's ephemeral ports. None of this can change without moving running gates.
 _FIRST_GATE, _GATES = 62000, 2999

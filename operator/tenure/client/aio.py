@@ -14,7 +14,7 @@ from tenure.client.errors import Deposed, Error, Fenced, Unavailable
 from tenure.client.follower import Follower, Spell
 from tenure.client.transport import TIMEOUT, Reply, target
 from tenure.clock import now
-from tenure.names import DEFAULT_ELECTION
+from tenure.names import DEFAULT_ELECTION, VERSION_HEADER
 
 MAX_REPLY_BYTES = 1024 * 1024
 
@@ -107,7 +107,7 @@ class AsyncClient(Base):
             )
         except web.RequestFailed as error:
             raise agent.unreachable(error) from error
-        return Reply(response.status, response.body, response.headers.get("tenure-version", ""))
+        return Reply(response.status, response.body, response.headers.get(VERSION_HEADER.lower(), ""))
 
 
 def _on(loop: asyncio.AbstractEventLoop, function: Callable[..., object], *arguments: int) -> None:

@@ -11,7 +11,7 @@ from urllib.parse import urlencode, urlsplit
 
 from tenure.client.errors import Error, Unavailable
 from tenure.election.keys import check_path
-from tenure.names import API_PORT
+from tenure.names import API_PORT, VERSION_HEADER
 
 DEFAULT_URL = f"http://127.0.0.1:{API_PORT}"
 TIMEOUT = 10.0  # longer than the agent waits for its store
@@ -79,7 +79,7 @@ class Connection:
             self._http.sock.settimeout(timeout)
             self._http.request(method, path, body)
             response = self._http.getresponse()
-            return Reply(response.status, response.read(), response.getheader("Tenure-Version", ""))
+            return Reply(response.status, response.read(), response.getheader(VERSION_HEADER, ""))
         except (OSError, http.client.HTTPException) as error:
             self.close()
             raise self._agent.unreachable(error) from error

@@ -17,7 +17,6 @@ VOLUME = "tenure-credentials"
 CREDENTIALS = "/var/run/secrets/tenure.dev"
 # Writable under a read-only root, with no emptyDir, which `kubectl drain` and autoscalers would refuse to evict.
 PID_FILE = "/dev/shm/tenure-agent.pid"
-AGENT_UID = 65532
 # One thread cannot use more than one core, so that limit throttles nothing. Quotas may demand it.
 DEFAULT_RESOURCES = {"requests": {"cpu": "20m", "memory": "48Mi"}, "limits": {"cpu": "1", "memory": "512Mi"}}
 
@@ -224,7 +223,7 @@ def _security_context(pod: Pod) -> dict[str, Any]:
     }
     # Any other user will do, and OpenShift picks its own.
     if (pod["spec"].get("securityContext") or {}).get("runAsUser") == 0:
-        context["runAsUser"] = AGENT_UID
+        context["runAsUser"] = names.USER_ID
     return context
 
 

@@ -11,6 +11,7 @@ Key = tuple[str, str]  # namespace and name
 
 MANAGED_BY, MANAGER = "app.kubernetes.io/managed-by", "tenure"
 _OURS = f"{MANAGED_BY}={MANAGER}"
+_OUR_API = f"{names.API_GROUP}/{names.API_VERSION}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,8 +31,8 @@ class Kind:
         return not label or (labels(obj).get(label) == value if value else label in labels(obj))
 
 
-GROUPS = Kind("tenure.dev/v1alpha1", "LeadershipGroup", "leadershipgroups")
-ENSEMBLES = Kind("tenure.dev/v1alpha1", "Ensemble", "ensembles")
+GROUPS = Kind(_OUR_API, names.GROUP_KIND, names.GROUP_PLURAL)
+ENSEMBLES = Kind(_OUR_API, names.ENSEMBLE_KIND, names.ENSEMBLE_PLURAL)
 MEMBER_PODS = Kind("v1", "Pod", "pods", names.GROUP_LABEL)
 ENSEMBLE_PODS = Kind("v1", "Pod", "pods", names.ENSEMBLE_LABEL)
 CLAIMS = Kind("v1", "PersistentVolumeClaim", "persistentvolumeclaims", names.ENSEMBLE_LABEL)

@@ -8,9 +8,9 @@ import asyncio
 import sys
 from http import HTTPStatus
 
-from tenure.api.fields import API_GROUP
 from tenure.controller.kinds import GROUPS, key_of, uid_of
 from tenure.controller.kube import ApiError, Kube, Stale
+from tenure.names import API_GROUP
 
 
 async def remove_finalizers(kube: Kube) -> None:

@@ -58,6 +58,8 @@ Outcome = Committed | Conflict | Unknown
 class Store(Protocol):
     """Connects on first use and reconnects by itself. After a timeout it tries another server."""
 
+    linearizable_reads: bool
+
     async def get(self, key: str, *, timeout: float = DEFAULT_TIMEOUT) -> Entry | None: ...
 
     async def list(self, folder: str, *, timeout: float = DEFAULT_TIMEOUT) -> Sequence[Entry]:

@@ -37,6 +37,8 @@ class _Znode:
 
 
 class ZooKeeperStore:
+    linearizable_reads = False
+
     def __init__(self, hosts: str, credentials: Path | None = None, session_timeout: float = SESSION_TIMEOUT) -> None:
         """`hosts` is a connect string. Raises ValueError if it is none."""
         servers, self.base = parse_connect(hosts)

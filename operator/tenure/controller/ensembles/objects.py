@@ -1,7 +1,6 @@
 """The objects that an Ensemble owns, as pure functions of it."""
 
 from tenure import names
-from tenure.api import ensemble as api
 from tenure.controller import kinds
 from tenure.controller.ensembles.backend import CREDENTIALS_DIRECTORY, DATA_DIRECTORY, Backend, Site
 from tenure.controller.frame import Options
@@ -13,7 +12,6 @@ VOLUME = "data"
 STORAGE_ANNOTATION = "tenure.dev/storage"  # on a claim: the settings that it was made or last resized for
 TEMPLATE_ANNOTATION = "tenure.dev/template"  # on a pod: a digest of the template that it was made from
 OPERATOR_ANNOTATION = "tenure.dev/operator"  # on a StatefulSet: a digest of the settings of the operator that wrote it
-_USER = 65532
 
 
 def selector(ensemble: str) -> dict[str, str]:
@@ -81,9 +79,9 @@ def pod_template(site: Site, backend: Backend, options: Options) -> Obj:
         "enableServiceLinks": False,
         "securityContext": {
             "runAsNonRoot": True,
-            "runAsUser": _USER,
-            "runAsGroup": _USER,
-            "fsGroup": _USER,
+            "runAsUser": names.USER_ID,
+            "runAsGroup": names.USER_ID,
+            "fsGroup": names.USER_ID,
             "fsGroupChangePolicy": "OnRootMismatch",
             "seccompProfile": {"type": "RuntimeDefault"},
         },
@@ -126,7 +124,12 @@ def _container(site: Site, container: Obj, options: Options) -> Obj:
 def _claim(site: Site) -> Obj:
     storage = site.spec.storage
     # The Ensemble's, not the StatefulSet's: deleting that by mistake must not take the data.
-    owner = {"apiVersion": kinds.ENSEMBLES.api_version, "kind": api.KIND, "name": site.name, "uid": site.uid}
+    owner = {
+        "apiVersion": kinds.ENSEMBLES.api_version,
+        "kind": kinds.ENSEMBLES.kind,
+        "name": site.name,
+        "uid": site.uid,
+    }
     spec: Obj = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": str(storage.size)}}}
     return {
         "metadata": {

@@ -142,7 +142,7 @@ class Tracker:
 async def agent_says_ended(address: str, pod: PodId, election: str, token: int) -> bool:
     if not address:
         return False
-    target = f"/v1/evidence?{urlencode({'election': election, 'token': token})}"
+    target = f"{names.AGENT_EVIDENCE_PATH}?{urlencode({'election': election, 'token': token})}"
     try:
         response = await web.request("GET", address, names.STATUS_PORT, target, timeout=ASK_TIMEOUT)
         answer = json.loads(response.body) if response.status == HTTPStatus.OK else None
