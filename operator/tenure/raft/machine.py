@@ -1,5 +1,6 @@
 """The replicated state: versioned keys. Pure, and the same on every node that has applied the same entries."""
 
+from bisect import bisect_left, insort
 from enum import IntEnum
 
 from msgspec import Struct, msgpack
@@ -44,6 +45,7 @@ class Machine:
         self.incarnation = incarnation
         self.items: dict[str, tuple[bytes, int]] = {}  # the value, and the index of the entry that wrote it
         self.size = 0
+        self._keys: list[str] = []  # sorted, so that listing one group's folder does not go through every group's keys
 
     @classmethod
     def load(cls, data: bytes) -> "Machine":
@@ -53,6 +55,7 @@ class Machine:
             state = msgpack.decode(data, type=_State)
             machine.incarnation, machine.items = state.incarnation, state.items
             machine.size = sum(map(machine._cost, state.items))
+            machine._keys = sorted(state.items)
         return machine
 
     def dump(self) -> bytes:
@@ -67,14 +70,15 @@ class Machine:
         return (item[0], self.version(item[1])) if item else None
 
     def below(self, folder: str) -> list[str]:
-        return [key for key in self.items if key.startswith(folder)]
+        """In order."""
+        return self._keys[self._span(folder)]
 
     def apply(self, index: int, data: bytes) -> tuple[Result, list[str]]:
         """Run an encoded command. Also returns the keys that it changed."""
         command = _decode_command(data)
         items = self.items
         if isinstance(command, Purge):
-            command = Txn({}, {}, self.below(command.folder))
+            return Result.COMMITTED, self._purge(command.folder)
         for key, version in command.checks.items():
             item = items.get(key)
             if version != (self.version(item[1]) if item else None):
@@ -88,8 +92,10 @@ class Machine:
             return Result.FULL, []
         self.size = size
         for key in deletes:
-            del items[key]
+            del items[key], self._keys[bisect_left(self._keys, key)]
         for key, value in command.puts.items():
+            if key not in items:
+                insort(self._keys, key)
             items[key] = value, index
         return Result.COMMITTED, [*command.puts, *sorted(deletes)]
 
@@ -97,6 +103,18 @@ class Machine:
         """A copy in which no version is one that was seen before, without the keys that end in one of `drop`."""
         items = {key: (value, 0) for key, (value, _) in self.items.items() if not key.endswith(drop)}
         return Machine.load(encode(_State(incarnation, items)))
+
+    def _span(self, folder: str) -> slice:
+        # Keys are ASCII.
+        return slice(bisect_left(self._keys, folder), bisect_left(self._keys, folder + "\x80"))
+
+    def _purge(self, folder: str) -> list[str]:
+        keys = self.below(folder)
+        del self._keys[self._span(folder)]
+        for key in keys:
+            self.size -= self._cost(key)
+            del self.items[key]
+        return keys
 
     def _cost(self, key: str) -> int:
         return len(key) + len(self.items[key][0]) + KEY_OVERHEAD

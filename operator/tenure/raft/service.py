@@ -178,7 +178,7 @@ class Service:
         if isinstance(request, wire.Get):
             session.link.send(wire.Value(request.id, state.get(request.key)))
             return
-        keys = sorted(key for key in state.below(request.folder) if key > request.after)
+        keys = [key for key in state.below(request.folder) if key > request.after]
         items, size = [], 0
         for key in keys:
             value, index = state.items[key]
