@@ -2,7 +2,9 @@
 
 from tenure import names
 from tenure.controller import injection
+from tenure.controller.essence import essence
 from tenure.controller.groups.objects import spec_of
+from tenure.controller.kinds import MEMBER_PODS
 
 HTTP = {"name": "http", "port": 80, "targetPort": 8080}
 
@@ -14,7 +16,7 @@ def group(status=None, uid="group-1", **spec):
 
 
 def pod(name, member_of=None, labels=None, annotations=None, ips=("10.0.0.1",), born=0, phase="Running", **metadata):
-    """With an agent if it is a member of a group."""
+    """As much of it as the operator keeps. With an agent if it is a member of a group."""
     metadata |= {
         "namespace": "ns",
         "name": name,
@@ -35,7 +37,7 @@ def pod(name, member_of=None, labels=None, annotations=None, ips=("10.0.0.1",), 
         "containerStatuses": [{"name": "app", "state": {"running": {}}}],
         "initContainerStatuses": [{"name": names.AGENT_CONTAINER, "state": {"running": {}}}],
     }
-    return body | {"status": status | ({"podIP": ips[0]} if ips else {})}
+    return essence(MEMBER_PODS, body | {"status": status | ({"podIP": ips[0]} if ips else {})})
 
 
 def service(name="mine", target="gate-http", selector=None, families=("IPv4",)):

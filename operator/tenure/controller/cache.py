@@ -7,13 +7,14 @@ what went meanwhile, and one that is silent says nothing, so the view is also co
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from http import HTTPStatus
 
-from tenure import clock
+from tenure import clock, names
 from tenure.controller import metrics
-from tenure.controller.kinds import Key, Kind, Obj, key_of, version_of
+from tenure.controller.essence import essence
+from tenure.controller.kinds import SERVICES, Key, Kind, Obj, controller_of, key_of, uid_of, version_of
 from tenure.controller.kube import ApiError, Kube
 
 log = logging.getLogger(__name__)
@@ -22,6 +23,8 @@ AUDIT_PERIOD = 60.0
 AUDIT_DELAY = 2.0  # lets a watch finish its own list, and spaces out retries
 
 Listener = Callable[[Obj | None, Obj | None], object]  # the object before and after
+Tag = tuple[str, str]  # a label and its value, or one of these two with its own
+_OWNER, _SELECTS = "@owner", "@selects"
 
 
 class Cache:
@@ -31,6 +34,8 @@ class Cache:
         self.namespaces = tuple(namespaces)  # empty: all
         self._kube = kube
         self._objects: dict[Kind, defaultdict[str, dict[str, Obj]]] = {}
+        # Names by kind, namespace and tag, so that the work for one group does not go through every group's objects.
+        self._index: dict[tuple[Kind, str, Tag], set[str]] = {}
         self._listeners: defaultdict[Kind, list[Listener]] = defaultdict(list)
         # The last version of each object that went lately, so that a late event cannot bring it back.
         self._graves: dict[tuple[Kind, Key], int] = {}
@@ -55,10 +60,19 @@ class Cache:
 
     def list(self, kind: Kind, namespace: str | None = None, labels: dict[str, str] | None = None) -> list[Obj]:
         """By name, in one namespace or with None in all."""
-        spaces = self._objects[kind].values() if namespace is None else [self._objects[kind].get(namespace, {})]
-        wanted = (labels or {}).items()
-        found = (obj for space in spaces for obj in space.values())
-        return sorted((obj for obj in found if wanted <= (obj["metadata"].get("labels") or {}).items()), key=key_of)
+        found = []
+        for space in sorted(self._objects[kind]) if namespace is None else [namespace]:
+            tagged = [self._index.get((kind, space, tag), set()) for tag in (labels or {}).items()]
+            held = self._objects[kind].get(space, {})
+            found += [held[name] for name in sorted(set.intersection(*tagged) if tagged else held)]
+        return found
+
+    def children(self, kind: Kind, owner: Obj) -> Sequence[Obj]:
+        return self.list(kind, key_of(owner)[0], {_OWNER: uid_of(owner)})
+
+    def role_services(self, namespace: str, group: str) -> Sequence[Obj]:
+        """The Services whose selector has a role label, and names this group or none."""
+        return [service for each in (group, "") for service in self.list(SERVICES, namespace, {_SELECTS: each})]
 
     def on_event(self, kind: Kind, event_type: str | None, obj: Obj) -> None:
         """An event with no type comes from a new list."""
@@ -152,9 +166,14 @@ class Cache:
     def _set(self, kind: Kind, key: Key, obj: Obj | None) -> None:
         spaces, (namespace, name) = self._objects[kind], key
         before = spaces[namespace].pop(name, None)
+        for tag in _tags(kind, before) if before else ():
+            self._index[kind, namespace, tag].remove(name)
+            if not self._index[kind, namespace, tag]:
+                del self._index[kind, namespace, tag]
         if obj is not None:
-            obj["metadata"].pop("managedFields", None)
-            spaces[namespace][name] = obj
+            obj = spaces[namespace][name] = essence(kind, obj)
+            for tag in _tags(kind, obj):
+                self._index.setdefault((kind, namespace, tag), set()).add(name)
         elif not spaces[namespace]:
             del spaces[namespace]
         if before or obj:
@@ -163,3 +182,12 @@ class Cache:
                     listener(before, obj)
                 except Exception:
                     log.exception("%s %s/%s could not be handled", kind.kind, namespace, name)
+
+
+def _tags(kind: Kind, obj: Obj) -> Iterator[Tag]:
+    yield from (obj["metadata"].get("labels") or {}).items()
+    if owner := controller_of(obj):
+        yield _OWNER, owner["uid"]
+    selector = (obj.get("spec", {}).get("selector") or {}) if kind == SERVICES else {}
+    if any(map(names.is_role_label, selector)):
+        yield _SELECTS, selector.get(names.GROUP_LABEL, "")

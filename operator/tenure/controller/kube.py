@@ -11,12 +11,14 @@ import aiohttp
 from kubernetes.aio import config
 from kubernetes.aio.client import ApiClient, Configuration
 
+from tenure.controller.essence import essence
 from tenure.controller.kinds import MANAGER, Key, Kind, Obj, key_of, uid_of, version_of
 from tenure.version import VERSION
 
 TIMEOUT = 5.0
 LIST_TIMEOUT = 30.0
-PAGE = 500
+PAGE = 100  # each is parsed whole, which sets the peak of memory
+METADATA_PAGE = 500
 MAX_CONNECTIONS = 100
 _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _JSON = "application/json"
@@ -89,13 +91,14 @@ class Kube:
     async def list(
         self, kind: Kind, namespace: str | None, labels: str = "", *, fields: str = "", metadata_only: bool = False
     ) -> list[Obj]:
-        """In one namespace, or with None in all."""
-        query = {"labelSelector": labels, "fieldSelector": fields, "limit": str(PAGE)}
-        accept = _METADATA_ONLY if metadata_only else _JSON
+        """The essence of each object in one namespace, or with None in all."""
+        accept, limit = (_METADATA_ONLY, METADATA_PAGE) if metadata_only else (_JSON, PAGE)
+        query = {"labelSelector": labels, "fieldSelector": fields, "limit": str(limit)}
         found = []
         while True:
             page = await self.request("GET", kind.path(namespace), query=query, accept=accept, timeout=LIST_TIMEOUT)
-            found += [item | {"apiVersion": kind.api_version, "kind": kind.kind} for item in page["items"] or ()]
+            typed = {"apiVersion": kind.api_version, "kind": kind.kind}
+            found += [essence(kind, item | typed) for item in page.pop("items") or ()]
             if not (more := page["metadata"].get("continue")):
                 return found
             query["continue"] = more

@@ -54,8 +54,8 @@ class Owned:
 
     async def prune(self, kind: Kind, owner: Obj, keep: set[str]) -> None:
         """Deletes the objects of `owner` whose names are not in `keep`."""
-        for obj in self._cache.list(kind, key_of(owner)[0]):
-            if kinds.owned_by(obj, owner) and kinds.name_of(obj) not in keep and not kinds.deleting(obj):
+        for obj in self._cache.children(kind, owner):
+            if kinds.name_of(obj) not in keep and not kinds.deleting(obj):
                 await self.confirm(owner)
                 await self._kube.delete(kind, obj)
 

@@ -9,6 +9,7 @@ import kopf
 
 from tenure.controller.frame import Frame
 from tenure.controller.kinds import Kind
+from tenure.controller.kube import PAGE
 
 # The server ends each watch after this long and it resumes where it was. One that outlasts this is silent.
 WATCH_SECONDS = 20
@@ -50,7 +51,8 @@ def _configure(frame: Frame, registry: kopf.OperatorRegistry, settings: kopf.Ope
     settings.watching.server_timeout = WATCH_SECONDS
     settings.watching.client_timeout = SILENT_AFTER
     settings.watching.connect_timeout = settings.networking.connect_timeout = 3
-    settings.watching.chunk_size = 500
+    settings.watching.chunk_size = PAGE
+    settings.queueing.idle_timeout = 0.05  # until then kopf holds on to the whole of each object that it has seen
     settings.networking.request_timeout = 30
     settings.networking.error_backoffs = itertools.repeat(RETRY_SECONDS)
     settings.process.ultimate_exiting_timeout = None

@@ -93,7 +93,9 @@ class Ensembles:
 
     def _on_part(self, old: Obj | None, new: Obj | None, *, tell: bool = False) -> None:
         for obj in filter(None, (old, new)):
-            if name := kinds.labels(obj).get(names.ENSEMBLE_LABEL):
+            # A group's Secret has the label too, and is no news to the ensemble's other groups.
+            of_a_group = (kinds.controller_of(obj) or {}).get("kind") == kinds.GROUPS.kind
+            if (name := kinds.labels(obj).get(names.ENSEMBLE_LABEL)) and not of_a_group:
                 self._queue.add(key_of(obj)[0], name)
                 if tell:
                     self._tell(key_of(obj)[0], name)

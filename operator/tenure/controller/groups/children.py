@@ -69,8 +69,8 @@ class Children:
             if frame.cache.get(SLICES, namespace, target.name) is None:
                 with self._noting(f"EndpointSlice {target.name}"):
                     await self._make_slice(target)
-        for held in frame.cache.list(SLICES, namespace):
-            if kinds.owned_by(held, group) and kinds.name_of(held) not in {target.name for target in targets}:
+        for held in frame.cache.children(SLICES, group):
+            if kinds.name_of(held) not in {target.name for target in targets}:
                 with self._noting(f"EndpointSlice {kinds.name_of(held)}"):
                     # The other replica may know of a Service that this one has yet to hear of.
                     await frame.owned.confirm(group)

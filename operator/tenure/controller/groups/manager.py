@@ -59,7 +59,7 @@ class Groups:
         frame.cache.watch(GROUPS, lambda old, new: self._wake(*kinds.key_of(new or old or {})))
         frame.cache.watch(MEMBER_PODS, self._on_pod)
         frame.cache.watch(kinds.SERVICES, self._on_service)
-        for kind in (ENSEMBLES, kinds.SLICES, kinds.NETWORK_POLICIES):
+        for kind in (ENSEMBLES, kinds.SECRETS, kinds.SLICES, kinds.NETWORK_POLICIES):
             frame.cache.watch(kind, self._on_child)
         ensembles.subscribe(self._on_ensemble)
 
@@ -80,9 +80,15 @@ class Groups:
 
     def _on_service(self, old: Obj | None, new: Obj | None) -> None:
         self._on_child(old, new)
-        if any(names.is_role_label(label) for each in (old, new) if each for label in services.selector_of(each)):
-            for group in self._frame.cache.list(GROUPS, kinds.key_of(new or old or {})[0]):
-                self._wake(*kinds.key_of(group))
+        for service in filter(None, (old, new)):
+            namespace, selector = kinds.key_of(service)[0], services.selector_of(service)
+            if not any(map(names.is_role_label, selector)):
+                continue
+            if name := selector.get(names.GROUP_LABEL):
+                self._wake(namespace, name)
+            else:
+                for group in self._frame.cache.list(GROUPS, namespace):
+                    self._wake(*kinds.key_of(group))
 
     def _on_child(self, old: Obj | None, new: Obj | None) -> None:
         for child in filter(None, (old, new)):

@@ -31,7 +31,8 @@ def pods_of(frame: Frame, group: Obj) -> list[Obj]:
 
 
 def targets_of(frame: Frame, group: Obj) -> list[services.Target]:
-    return services.targets(group, frame.cache.list(SERVICES, kinds.key_of(group)[0]), pods_of(frame, group))
+    found = [*frame.cache.children(SERVICES, group), *frame.cache.role_services(*kinds.key_of(group))]
+    return services.targets(group, {kinds.name_of(each): each for each in found}.values(), pods_of(frame, group))
 
 
 class Pass:
