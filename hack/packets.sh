@@ -1,11 +1,12 @@
 # shellcheck shell=bash
 # Packet loss for both drivers, which each define "in_network HOST COMMAND...". Every fault has a table of its own.
 
-# A packet meets just one of these hooks, and by then a Service's address has become a pod's.
+# By these hooks a Service's address has become a pod's. Not "output": there, a packet to a pod on the same node still
+# shows the device that leads to the Service's address.
 drop() {
   local host=$1 table="inet fault-$2" rules hook match; shift 2
   rules="add table $table; add counter $table lost"
-  for hook in input forward output; do
+  for hook in input postrouting; do
     rules+="; add chain $table on-$hook { type filter hook $hook priority -10; }"
     for match; do rules+="; add rule $table on-$hook $match counter name lost drop"; done
   done
