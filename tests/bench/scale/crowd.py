@@ -13,8 +13,7 @@ from tests.bench.scale.drivers import Drivers
 from tests.e2e.support.history import Moment
 from tests.support.waiting import wait_for
 
-APP = "crowd"
-PREFIX = f"{APP}-"
+PREFIX = "crowd-"
 
 
 class Crowd:
@@ -45,7 +44,7 @@ class Crowd:
         return Keys.of(world.namespace, name, uid), self._directory / name, members
 
     def _make_pod(self, group, name):
-        kube, template = self._world.kube, self._world.template(group, APP, log=False, schedulerName="nobody")
+        kube, template = self._world.kube, self._world.template(group, log=False, schedulerName="nobody")
         template["spec"]["containers"][0]["command"] = ["serve"]  # the test app's has its whole source
         pod = kube.create("Pod", name, template["metadata"], spec=template["spec"])
         status = {"status": _running(pod, self._address)}
@@ -65,14 +64,16 @@ class Crowd:
     def close(self):
         """Also takes these groups out of the world's histories, which its checks would take minutes to go through."""
         self.drivers.close()
+        pods = [name for name in self._world.pods.now if name.startswith(PREFIX)]
         for history in (self._world.pods, self._world.groups, self._world.slices):
             history.stop()
             history.moments = [
                 Moment(moment.time, {name: obj for name, obj in moment.objects.items() if not name.startswith(PREFIX)})
                 for moment in history.moments
             ]
-        kube = self._world.kube
-        kube.open("DELETE", kube.path("Pod"), timeout=300, labelSelector=f"app={APP}").drain_conn()
+        # One request for all of them would outlast the API server's timeout.
+        with ThreadPoolExecutor(4) as threads:
+            list(threads.map(lambda name: self._world.kube.delete("Pod", name), pods))
 
 
 def _running(pod, address):
