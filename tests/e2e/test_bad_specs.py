@@ -4,7 +4,9 @@ import re
 
 import pytest
 
+from tests.e2e.support.kube import ApiError
 from tests.e2e.support.world import HTTP
+from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.backends("Raft")
 
@@ -30,6 +32,27 @@ def test_a_bad_spec_is_refused_with_the_name_of_the_field(world):
     assert [group["spec"]["ensembleRef"] for group in world.kube.list("LeadershipGroup")] == [{"name": "one"}]
 
 
+def a_group_does_not_follow_its_ensemble_to_another_store(world):
+    def make_again(**spec):
+        world.kube.delete("Ensemble", "shared")
+        wait_for(lambda: not world.kube.get("Ensemble", "shared"), "the Ensemble to go", 30, 0.1)
+        world.kube.create("Ensemble", "shared", spec=spec)
+
+    first, template = world.leader(), world.template(log=False)
+    make_again(backend="ZooKeeper", external={"connect": "no-such-zk/elsewhere"})
+    assert world.condition("Ready", "False", saying="under /elsewhere")["reason"] == "StoreChanged"
+
+    def refused():
+        try:
+            world.kube.create("Pod", "new", template["metadata"], dry_run="All", spec=template["spec"])
+        except ApiError as error:
+            return "cannot be used" in str(error)
+
+    wait_for(refused, "a new pod to be refused", 10, 0.1)
+    make_again(replicas=1)
+    world.leader(after=first, timeout=150)
+
+
 def test_a_missing_ensemble_and_a_claim_that_cannot_bind_are_named_and_heal(world):
     world.group(ensembleRef={"name": "shared"})
     world.workload(replicas=1)
@@ -48,5 +71,6 @@ def test_a_missing_ensemble_and_a_claim_that_cannot_bind_are_named_and_heal(worl
     try:
         world.condition("Ready", "True", timeout=120)
         world.load().settled(world.leader().pod)
+        a_group_does_not_follow_its_ensemble_to_another_store(world)
     finally:
         world.kube.delete("StorageClass", storage_class)

@@ -591,6 +591,10 @@ spec:
                 type: integer
                 description: The longest lease that the group has used. A store that lost its data elects nobody for this
                   long.
+              store:
+                type: string
+                description: The kind of store that holds its leases. The group uses no other, even if its Ensemble is made
+                  again.
               elections:
                 items:
                   properties:

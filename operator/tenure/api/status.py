@@ -87,6 +87,8 @@ class GroupStatus(Model):
     """The number of registered members."""
     largest_lease_ms: int | None = None
     """The longest lease that the group has used. A store that lost its data elects nobody for this long."""
+    store: str | None = None
+    """The kind of store that holds its leases. The group uses no other, even if its Ensemble is made again."""
     elections: list[ElectionStatus] | None = None
     """Each election, those registered at run time too."""
     members: list[MemberStatus] | None = None

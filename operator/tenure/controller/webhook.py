@@ -76,7 +76,8 @@ class Webhook:
         spec = GroupSpec.model_validate(group["spec"])
         if (address := self._ensembles.address(group)) is None:
             raise injection.InjectionError(
-                f"{subject} needs Ensemble {spec.ensemble_name(name)!r}, which is missing or has no valid address"
+                f"{subject} needs Ensemble {spec.ensemble_name(name)!r}, which is missing or cannot be used."
+                " The group's condition Ready says why."
             )
         wanted = injection.Injection(
             group=name,

@@ -13,6 +13,7 @@ from tenure.controller import kinds
 from tenure.controller.certificates import BadSecret
 from tenure.controller.ensembles.credentials import Credentials, Wanted
 from tenure.controller.ensembles.keeper import Keeper, backend_for
+from tenure.controller.ensembles.place import fits, place_of
 from tenure.controller.frame import Frame
 from tenure.controller.kinds import ENSEMBLES, Key, Obj, key_of, uid_of
 from tenure.election.keys import Keys
@@ -48,12 +49,12 @@ class Ensembles:
         return keeper.store if keeper else None
 
     def address(self, group: Obj) -> str | None:
-        """For the group's agents. None while the Ensemble that it refers to is missing, or has no valid address."""
+        """For the group's agents. None while the Ensemble that it refers to is missing, invalid or elsewhere."""
         (namespace, name), spec = key_of(group), GroupSpec.model_validate(group["spec"])
         ensemble = spec.ensemble or EnsembleSpec()
         if spec.ensemble_ref:
             shared = self._frame.cache.get(ENSEMBLES, namespace, spec.ensemble_ref.name)
-            if shared is None:
+            if shared is None or not fits(group, place_of(shared)):
                 return None
             ensemble = EnsembleSpec.model_validate(shared["spec"])
         try:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from tenure.api.ensemble import EnsembleSpec
 from tenure.controller import kinds
 from tenure.controller.ensembles import Ensembles
+from tenure.controller.ensembles.place import fits, place_of
 from tenure.controller.frame import Frame
 from tenure.controller.groups import objects, services
 from tenure.controller.groups.router import pods_of, targets_of
@@ -18,10 +19,11 @@ FAULT_RETRY = 5.0  # no watch reports that a foreign object has gone, or that a 
 
 
 def ensemble_of(frame: Frame, group: Obj) -> Obj | None:
-    """The Ensemble that the group elects on. One that merely has the group's name is not it."""
+    """The Ensemble that the group elects on. One that merely has the name of that one is not it."""
     (namespace, name), spec = kinds.key_of(group), objects.spec_of(group)
     ensemble = frame.cache.get(ENSEMBLES, namespace, spec.ensemble_name(name))
-    return ensemble if ensemble and (spec.ensemble_ref or kinds.owned_by(ensemble, group)) else None
+    ours = ensemble and (spec.ensemble_ref or kinds.owned_by(ensemble, group)) and fits(group, place_of(ensemble))
+    return ensemble if ours else None
 
 
 class Children:

@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from tenure import clock, names
 from tenure.controller import injection, kinds, metrics
 from tenure.controller.ensembles import Ensembles
+from tenure.controller.ensembles.place import place_of
 from tenure.controller.frame import Frame
 from tenure.controller.groups import objects, report, roster, services, transfer
 from tenure.controller.groups.children import Children, ensemble_of
@@ -204,8 +205,12 @@ class Groups:
             return
         if roster.wanted(group, pods_of(self._frame, group), session.roster, self._outdated) == session.roster:
             return
+        ensemble = ensemble_of(self._frame, group)
+        # A session that has been replaced wakes this queue again.
+        if not ensemble or not (place := place_of(ensemble)) or session.store is not self._store(group):
+            return
         try:
-            await roster.write(self._frame, session.store, group, self._outdated)
+            await roster.write(self._frame, session.store, place, group, self._outdated)
             state.refusal = None
         except Refused as error:
             state.refusal = str(error)
@@ -297,7 +302,14 @@ class Groups:
     def _ready(self, group: Obj, state: _State) -> Condition:
         (namespace, name), spec, session = kinds.key_of(group), objects.spec_of(group), state.session
         ensemble, wanted = ensemble_of(self._frame, group), spec.ensemble_name(name)
-        if ensemble is None and self._frame.cache.get(ENSEMBLES, namespace, wanted):
+        named = self._frame.cache.get(ENSEMBLES, namespace, wanted)
+        if ensemble is None and named and spec.ensemble_ref:
+            message = (
+                f"Ensemble {wanted} was made again as {place_of(named)}, and this group's pods elect on"
+                f" {group['status']['store']}. Make it as it was, or delete the group and make that again too."
+            )
+            return Condition("Ready", False, "StoreChanged", message)
+        if ensemble is None and named:
             message = f"Ensemble {wanted} belongs to something else. Delete it, or share it through ensembleRef."
             return Condition("Ready", False, "NameTaken", message)
         if ensemble is None:

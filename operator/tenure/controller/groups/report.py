@@ -38,7 +38,7 @@ class Facts:
 def status(group: Obj, facts: Facts) -> Obj:
     old: Obj = group.get("status", {})
     members = [_member(group, pod, facts) for pod in facts.pods if not objects.is_finished(pod)]
-    return {name: value for name, value in old.items() if name in ("leader", "token")} | {
+    return {name: value for name, value in old.items() if name in ("leader", "token", "store")} | {
         "observedGeneration": group["metadata"]["generation"],
         "largestLeaseMs": roster.largest_lease_ms(group),
         "memberCount": len(facts.roster.members) if facts.roster else old.get("memberCount", 0),

@@ -6,6 +6,7 @@ from tenure import names
 from tenure.api.fields import millis
 from tenure.api.group import GroupSpec
 from tenure.controller import kinds
+from tenure.controller.ensembles.place import fits
 from tenure.controller.frame import Frame
 from tenure.controller.groups import objects
 from tenure.controller.groups.router import pods_of
@@ -112,7 +113,7 @@ def _health(spec: GroupSpec) -> Health | None:
     )
 
 
-async def write(frame: Frame, store: Store, group: Obj, outdated: Outdated) -> None:
+async def write(frame: Frame, store: Store, place: str, group: Obj, outdated: Outdated) -> None:
     """The version is read before the cluster, so a write that commits rests on a view newer than what it replaces."""
     key, (namespace, name) = objects.keys_of(group).roster, kinds.key_of(group)
     entry = await store.get(key)
@@ -128,10 +129,11 @@ async def write(frame: Frame, store: Store, group: Obj, outdated: Outdated) -> N
     for missing in set(map(kinds.name_of, pods_of(frame, live))) - set(map(kinds.name_of, pods)):
         await frame.kube.get(MEMBER_PODS, namespace, missing)  # or a silent watch would leave it in status
     roster = wanted(live, pods, stored, outdated)
-    if roster == stored:
+    if roster == stored or not fits(live, place):
         return
-    # Status first: it must outlive the store's data, and no agent may use a lease that it does not know of.
-    await frame.kube.set_status(GROUPS, live, live.get("status", {}) | {"largestLeaseMs": roster.largest_lease_ms})
+    # Status first: it must outlive the store's data, and no agent may use a lease or a store that it doesn't know of.
+    known = {"largestLeaseMs": roster.largest_lease_ms, "store": place}
+    await frame.kube.set_status(GROUPS, live, live.get("status", {}) | known)
     outcome = await store.txn({key: entry.version if entry else None}, {key: encode(roster)})
     if isinstance(outcome, Conflict):
         raise Stale("the roster has changed")
