@@ -33,6 +33,7 @@ class History:
             self.request(name, times[4])
             self.append(f"{name}/1", token, times[4])
             self.read(f"{name}/1", times[5])
+        self.request("a", 108)
         self.append("a/late", 1, 118, status=409)
 
     def answer(self, name, token, time, leads=True, valid_ms=250):
@@ -40,8 +41,8 @@ class History:
         self.group.apps["answer"].append({"pod": name, "asked": time, "time": time + 0.01, **seen})
         self.group.apps["answer"].sort(key=lambda answer: answer["time"])
 
-    def request(self, name, sent, answered=True):
-        self.group.apps["request"].append({"pod": name, "sent": sent, "time": sent + 0.01, "kept": False})
+    def request(self, name, sent, answered=True, kept=False):
+        self.group.apps["request"].append({"pod": name, "sent": sent, "time": sent + 0.01, "kept": kept})
         result = {"target": "raft-leader", "node": "n1", "sent": sent, "time": sent + 0.02}
         self.group.clients.append(result | {"pod": name if answered else None, "error": None if answered else "EOF"})
 
@@ -57,6 +58,11 @@ class History:
 
     def route(self, name, token, time):
         self.group.slices.append((time, {"s": pod("s", "", token) | {"endpoints": [{"targetRef": {"name": name}}]}}))
+
+    def serve_after_lapsing(self):
+        for time in (120.1, 120.2):
+            self.answer("b", None, time, leads=False)
+        self.request("b", 125, kept=True)
 
     def judge(self):
         ended = {"name": "agent", "state": {"terminated": {"exitCode": self.exit_code}}}
@@ -76,19 +82,23 @@ CHANGES = {
     "the status goes back": (lambda h: h.group.statuses.append((118, {"leader": "a", "token": 1})), "P2"),
     "a request passes a deposed gate": (lambda h: h.request("a", 113, answered=False), "P3"),
     "a request passes a gate too early": (lambda h: h.request("b", 103, answered=False), "P3"),
+    "an open connection outlasts the last tenure": (History.serve_after_lapsing, "P3"),
     "a deposed leader answers": (lambda h: h.request("a", 113), "stale answers"),
     "two pods have the label": (lambda h: h.label(120, pod("b", "leader", 2), pod("a", "leader", 1)), "P4"),
     "the label goes back": (lambda h: h.label(120, pod("a", "leader", 1)), "P4"),
     "the slice goes back": (lambda h: h.route("a", 1, 120), "P4"),
     "the slice leads to a follower": (lambda h: h.route("c", 2, 120), "P4"),
+    "the label has a token that nobody held": (lambda h: h.label(120, pod("c", "leader", 9)), "P4"),
     "a read is stale": (lambda h: h.read("a/1", 118), "P5"),
     "every write is lost": (lambda h: h.read(None, 118), "P5"),
     "a refused write is read": (lambda h: h.read("a/late", 119), "P5"),
     "an older token's write is accepted": (lambda h: h.append("a/2", 1, 118.5), "stale writes"),
     "the leader falls with the control plane": (lambda h: h.drill.update(struck=113), "P6"),
     "nobody takes over without the control plane": (lambda h: h.drill.update(ended=111), "P6"),
+    "clients fail without the control plane": (lambda h: h.group.clients[-1].update(error="EOF"), "P6"),
     "service does not return": (lambda h: h.round.update(healed=117), "recovery"),
     "a container crashes by itself": (lambda h: setattr(h, "exit_code", 1), "crashes"),
+    "a container has a segmentation fault": (lambda h: setattr(h, "exit_code", 139), "crashes"),
 }
 
 

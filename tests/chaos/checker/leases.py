@@ -2,6 +2,8 @@
 
 import itertools
 
+LONGEST_DRAIN = 4  # the default drainTimeout, and a lease for a timer that fires late
+
 
 def one_holder(group, tenures):
     """P1: every promise to an app runs out before anybody hears of a newer tenure."""
@@ -17,6 +19,8 @@ def tokens_rise(group, tenures):
     for tenure in tenures.values():
         if tenure.holders:
             yield "tenures", len(tenure.holders) > 1 and f"token {tenure.token} was held by {sorted(tenure.holders)}"
+        else:
+            yield "tenures too short to be seen", None
     for answer in group.apps["answer"]:
         if answer["isLeader"]:
             tenure = tenures[answer["token"]]
@@ -32,8 +36,9 @@ def _could_hold(tenures, pod, start, end, new=False):
 
     A member that is handing over tells its app no while it drains open connections, but takes no `new` one.
     """
+    grace = 0 if new else LONGEST_DRAIN
     return any(
-        tenure.began_after <= end and start <= tenure.ended_by and not (new and start > tenure.given_up_by)
+        tenure.began_after <= end and start <= min(tenure.ended_by, tenure.given_up_by + grace)
         for tenure in tenures.values()
         if tenure.may_be(pod)
     )

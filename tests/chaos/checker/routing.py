@@ -18,7 +18,7 @@ def _steps(what, route, tenures):
         if token < newest:
             yield f"moves of {what}", f"{what} went back from token {newest} to {token}, on {pod}"
         else:
-            held = token > 0 and (token not in tenures or tenures[token].may_be(pod))
+            held = tenures[token].may_be(pod) if token in tenures else min(tenures) < token < max(tenures)
             yield f"moves of {what}", not held and f"{what} went to {pod}, which did not hold token {token}"
         newest = max(newest, token)
 

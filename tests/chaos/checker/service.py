@@ -5,6 +5,8 @@ import math
 from tests.chaos.checker.record import ACCEPTED
 from tests.chaos.checker.routing import labelled
 
+ENDED_FROM_OUTSIDE = {0, 128, 137, 143, 255}  # asked to end, killed while starting, SIGKILL, SIGTERM, node stopped
+
 
 def outlasts_the_control_plane(group, tenures, drills):
     """P6. A drill has the operators or the API server down throughout, and nothing else wrong until it strikes."""
@@ -15,6 +17,9 @@ def outlasts_the_control_plane(group, tenures, drills):
         renewed = any(each["token"] == token and each["asked"] > began + group.lease for each in promises)
         kept = renewed and min(tenures[token].ended_by, tenures[token].given_up_by) > struck
         yield "leaders kept", not kept and f"token {token} did not last through '{outage}' at {began:.3f}"
+        late = (r for r in group.clients if began + group.lease < r["sent"] < struck and not r["error"])
+        unserved = set(group.nodes) - {r["node"] for r in late if r["target"].endswith("-leader")}
+        yield "services kept", unserved and f"nobody answered {sorted(unserved)} during '{outage}' at {began:.3f}"
         elected = any(tenures[each["token"]].began_by > struck and each["time"] < drill["ended"] for each in promises)
         yield "successors", not elected and f"nobody was elected during '{outage}' at {struck:.3f}"
 
@@ -51,7 +56,7 @@ def no_crashes(pods):
         for container in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
             for state in (container["state"], container.get("lastState", {})):
                 if end := state.get("terminated"):
-                    ends[pod["metadata"]["name"], container["name"], end.get("containerID")] = end["exitCode"]
-    for (pod, container, _), code in ends.items():
-        # Signals give 128 and more, and so does the loss of the node.
-        yield "ends of containers", 0 < code < 128 and f"{container} in {pod} exited with status {code}"
+                    ends[pod["metadata"]["name"], container["name"], end.get("containerID")] = end
+    for (pod, container, _), end in ends.items():
+        crashed = end["exitCode"] not in ENDED_FROM_OUTSIDE or end.get("reason") == "OOMKilled"
+        yield "ends of containers", crashed and f"{container} in {pod} exited with status {end['exitCode']}"
