@@ -306,7 +306,7 @@ class Groups:
         if ensemble is None and named and spec.ensemble_ref:
             message = (
                 f"Ensemble {wanted} was made again as {place_of(named)}, and this group's pods elect on"
-                f" {group['status']['store']}. Make it as it was, or delete the group and make that again too."
+                f" {group['status']['store']}. Make it as it was, or remove the pods and make the group again."
             )
             return Condition("Ready", False, "StoreChanged", message)
         if ensemble is None and named:
