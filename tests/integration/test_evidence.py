@@ -119,6 +119,22 @@ async def test_with_no_store_only_the_holders_own_agent_can_end_its_tenure(store
             assert (asked[0], tracker.in_doubt) == ({"election": "main", "token": "7"}, False)
 
 
+async def test_a_record_made_anew_with_a_long_lease_does_not_keep_the_old_holder_routed(store, monkeypatch):
+    asked = []
+
+    async def agent(_):
+        asked.append(tracker.route)
+        return web.json_response({"uid": A.uid, "ended": len(asked) > 2})
+
+    await store.txn({}, {KEYS.record("main"): encode(Record(state=State.HELD, token=99, lease_ms=300_000))}, timeout=10)
+    async with web.listen(agent, "127.0.0.1", 0) as port:
+        monkeypatch.setattr(names, "STATUS_PORT", port)
+        monkeypatch.setattr(evidence, "ASK_AFTER_LOSS", 0.05)
+        async with tracking(store, Route(7, A)) as tracker:
+            await eventually(lambda: tracker.route == Route(7), "the end")
+            assert asked == [Route()] * 3
+
+
 async def test_a_survey_drops_departed_members_and_sees_a_run_time_leader_lapse(store):
     roster = Roster(members=(Member(uid=A.uid, name=A.name),))
     puts = {KEYS.member(name): encode(Presence(uid=f"uid-{name}", version="1")) for name in ("a", "left")}

@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 GRACE = 1.5
 ASK_TIMEOUT = 1.0
 ASK_PERIOD = 1.0
+# A record that was made anew is waited out for the largest lease ever used. The old holder may stop long before.
+ASK_AFTER_LOSS = 4.0
 UNRENEWED = "its agent could not renew the lease"
 
 
@@ -103,6 +105,8 @@ class Tracker:
         left = heard_at + (0 if released else lease_ms / 1000) + (0 if self.curator_leader else GRACE) - clock.now()
         if route.pod is None or left > 0:
             self._doubt(False)
+            if route.pod and record and not record.holder and not released:
+                return min(left, await self._ask_early(routed, heard_at))
             return left if route.pod else None
         if record and released:
             self._advance(Route(record.token), record.cause)
@@ -116,6 +120,14 @@ class Tracker:
             self._doubt(self._heard_at == heard_at)
             return ASK_PERIOD
         return 0.0
+
+    async def _ask_early(self, routed: Routed, heard_at: float) -> float:
+        if (wait := heard_at + ASK_AFTER_LOSS - clock.now()) > 0:
+            return wait
+        route = routed.route
+        if route.pod and await agent_says_ended(routed.address, route.pod, self._election, route.token):
+            self._advance(Route(route.token), UNRENEWED)
+        return ASK_PERIOD
 
     async def _stands_still(self, version: str | None) -> bool:
         """A watch or a read may be stale. Only a transaction shows that nobody has renewed."""
