@@ -97,6 +97,12 @@ def test_the_leaders_slice_names_the_gate_that_this_very_pod_has():
     assert own_slice(moved, leader)["ports"] == [{"name": "http", "protocol": "TCP", "port": GATE}]
 
 
+def test_a_renamed_port_reaches_an_old_pods_gate_for_the_same_target_and_no_other():
+    leader = pod("a", group())
+    renamed = group(ports=[HTTP | {"name": "web"}, HTTP | {"name": "proxied", "port": 81, "proxyProtocol": True}])
+    assert own_slice(renamed, leader)["ports"] == [{"name": "web", "protocol": "TCP", "port": GATE}]
+
+
 def test_turning_the_gate_on_or_off_keeps_old_pods_reachable():
     on, off = group(ports=[HTTP | {"targetPort": "web"}]), group(gate="None", ports=[HTTP | {"targetPort": "web"}])
     assert own_slice(off, pod("a", on))["ports"][0]["port"] == 8080
@@ -123,7 +129,14 @@ def test_a_users_service_gets_a_slice_per_family_if_it_selects_this_groups_leade
 
 @pytest.mark.parametrize(
     ("target", "remedy"),
-    [("gate-http", None), (GATE, None), (8080, "to gate-http"), ("web", "to gate-http"), (9000, "in spec.ports")],
+    [
+        ("gate-http", None),
+        (GATE, None),
+        (8080, "to gate-http"),
+        ("web", "to gate-http"),
+        (9000, "in spec.ports"),
+        ("gate-htp", "use gate-http"),
+    ],
 )
 def test_a_service_that_goes_around_the_gate_is_told_the_target_port_to_use(target, remedy):
     app = group()

@@ -6,6 +6,7 @@ from tenure.controller.kinds import MEMBER_PODS, Kind, Obj
 
 _STATES = {"name": None, "state": None}
 _CONTAINERS = {"name": None, "ports": None, "restartPolicy": None, "env": None}
+_VARIABLES = "TENURE_GROUP_UID", "TENURE_GATES"
 # The fields to keep. None keeps all that is below one.
 _MEMBER = {
     "apiVersion": None,
@@ -29,7 +30,7 @@ def essence(kind: Kind, obj: Obj) -> Obj:
     pod: Obj = _only(obj, _MEMBER)
     for container in pod.get("spec", {}).get("initContainers", ()):
         if "env" in container:
-            container["env"] = [each for each in container["env"] if each["name"] == "TENURE_GROUP_UID"]
+            container["env"] = [each for each in container["env"] if each["name"] in _VARIABLES]
     return pod
 
 

@@ -3,6 +3,7 @@
 import copy
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 from zlib import crc32
@@ -68,8 +69,7 @@ def inject(pod: Pod, injection: Injection) -> dict[str, Any]:
 
 def injected_group_uid(pod: Pod) -> str | None:
     """The UID of the group that the pod's agent belongs to. None if it has no agent."""
-    variables = (_find_agent(pod) or {}).get("env") or ()
-    return next((each.get("value") for each in variables if each.get("name") == "TENURE_GROUP_UID"), None)
+    return _variable(pod, "TENURE_GROUP_UID")
 
 
 def outdated(pod: Pod, injection: Injection) -> str | None:
@@ -87,6 +87,21 @@ def gate_port(pod: Pod, port_name: str) -> int | None:
     """Where this pod's gate for one of the group's ports listens, if it has one."""
     ports = (_find_agent(pod) or {}).get("ports") or ()
     return next((each["containerPort"] for each in ports if each.get("name") == names.gate_port_name(port_name)), None)
+
+
+def renamed_gate(pod: Pod, port: Port) -> int | None:
+    """Where a gate listens that does just what this port's would, under another name."""
+    wanted = target_port(pod, port.target), port.election, port.proxy_protocol
+    with suppress(ValueError, TypeError, KeyError):  # a pod's author can write the variable
+        for gate in json.loads(_variable(pod, "TENURE_GATES") or "[]"):
+            if (gate["targetPort"], gate["election"], gate["proxyProtocol"]) == wanted:
+                return gate_port(pod, gate["name"])
+    return None
+
+
+def _variable(pod: Pod, name: str) -> str | None:
+    variables = (_find_agent(pod) or {}).get("env") or ()
+    return next((each.get("value") for each in variables if each.get("name") == name), None)
 
 
 def _find_agent(pod: Pod) -> Mapping[str, Any] | None:

@@ -127,7 +127,7 @@ def slice_contents(group: Obj, target: Target, pod: Obj | None) -> Obj:
 
 def _leader_port(spec: GroupSpec, port: Port, pod: Obj) -> int | None:
     if spec.gate == "Proxy" and has_gates(pod):
-        return injection.gate_port(pod, port.name)
+        return injection.gate_port(pod, port.name) or injection.renamed_gate(pod, port)
     # A pod from before the gate was turned on keeps its traffic until it is replaced.
     return injection.target_port(pod, port.target, port.protocol)
 
@@ -172,6 +172,8 @@ def _remedy(spec: GroupSpec, election: str, service_port: Obj, members: Sequence
     gates = {names.STATUS_PORT, *(port.gate_number for port in spec.ports)}
     if numbers & gates or any(target == names.gate_port_name(port.name) for port in spec.ports):
         return None
+    if spec.ports and str(target).startswith(names.gate_port_name("")):
+        return f"no gate is named {target}; use {' or '.join(names.gate_port_name(port.name) for port in spec.ports)}"
     for port in sorted(spec.ports, key=lambda port: port.election != election):
         if numbers & {port.target, *(injection.target_port(pod, port.target) for pod in members)}:
             return f"set its targetPort to {names.gate_port_name(port.name)}"
