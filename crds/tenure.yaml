@@ -355,6 +355,9 @@ spec:
                         maxProperties: 8
                         type: object
                         description: 'What the scheduler reserves, such as `cpu: 50m`.'
+                        x-kubernetes-validations: &id005
+                        - message: a resource must be cpu, memory, ephemeral-storage, hugepages-SIZE or DOMAIN/NAME
+                          rule: self.all(k, k in ['cpu', 'memory', 'ephemeral-storage'] || k.startsWith('hugepages-') || k.contains('/'))
                       limits:
                         additionalProperties:
                           minimum: 0
@@ -363,6 +366,9 @@ spec:
                         maxProperties: 8
                         type: object
                         description: 'The most that the container may use, such as `memory: 256Mi`.'
+                        x-kubernetes-validations: &id006
+                        - message: a resource must be cpu, memory, ephemeral-storage, hugepages-SIZE or DOMAIN/NAME
+                          rule: self.all(k, k in ['cpu', 'memory', 'ephemeral-storage'] || k.startsWith('hugepages-') || k.contains('/'))
                     type: object
                     description: Each node's resources, in place of the defaults.
                   nodeSelector:
@@ -470,7 +476,7 @@ spec:
                     type: object
                 type: object
                 description: Settings for the leader Services.
-                default: &id005
+                default: &id007
                   type: ClusterIP
               agent:
                 properties:
@@ -484,6 +490,7 @@ spec:
                         maxProperties: 8
                         type: object
                         description: 'What the scheduler reserves, such as `cpu: 50m`.'
+                        x-kubernetes-validations: *id005
                       limits:
                         additionalProperties:
                           minimum: 0
@@ -492,6 +499,7 @@ spec:
                         maxProperties: 8
                         type: object
                         description: 'The most that the container may use, such as `memory: 256Mi`.'
+                        x-kubernetes-validations: *id006
                     type: object
                     description: The agent's resources, in place of the defaults.
                   port:
@@ -505,7 +513,7 @@ spec:
                     default: 4040
                 type: object
                 description: Settings for the injected container. They apply to new pods.
-                default: &id006
+                default: &id008
                   port: 4040
               networkPolicy:
                 description: 'Make a NetworkPolicy that closes the app''s target ports to other pods, so that nothing gets
@@ -568,8 +576,8 @@ spec:
               leaseDuration: 2s
               gate: Proxy
               drainTimeout: 2s
-              service: *id005
-              agent: *id006
+              service: *id007
+              agent: *id008
               networkPolicy: false
             description: What you want. Every field is optional.
           status:
@@ -856,6 +864,9 @@ spec:
                     maxProperties: 8
                     type: object
                     description: 'What the scheduler reserves, such as `cpu: 50m`.'
+                    x-kubernetes-validations:
+                    - message: a resource must be cpu, memory, ephemeral-storage, hugepages-SIZE or DOMAIN/NAME
+                      rule: self.all(k, k in ['cpu', 'memory', 'ephemeral-storage'] || k.startsWith('hugepages-') || k.contains('/'))
                   limits:
                     additionalProperties:
                       minimum: 0
@@ -864,6 +875,9 @@ spec:
                     maxProperties: 8
                     type: object
                     description: 'The most that the container may use, such as `memory: 256Mi`.'
+                    x-kubernetes-validations:
+                    - message: a resource must be cpu, memory, ephemeral-storage, hugepages-SIZE or DOMAIN/NAME
+                      rule: self.all(k, k in ['cpu', 'memory', 'ephemeral-storage'] || k.startsWith('hugepages-') || k.contains('/'))
                 type: object
                 description: Each node's resources, in place of the defaults.
               nodeSelector:

@@ -17,6 +17,7 @@ REFUSED = {
     "same-port-name": ({"ports": [HTTP, {**HTTP, "port": 81}]}, "spec.ports[1]"),
     "long-port-name": ({"ports": [{**HTTP, "name": "elevenchars"}]}, "spec.ports[0].name"),
     "two-ensembles": ({"ensemble": {}, "ensembleRef": {"name": "shared"}}, "spec.ensembleRef"),
+    "no-resource": ({"agent": {"resources": {"limits": {"memroy": "1Gi"}}}}, "spec.agent.resources.limits"),
     "moved": ({"ensembleRef": {"name": "another"}}, "spec.ensembleRef"),
 }
 

@@ -107,8 +107,16 @@ class Reference(Model):
     """Its name, in the same namespace."""
 
 
+_RESOURCE_NAMES = rules(
+    rule(
+        "self.all(k, k in ['cpu', 'memory', 'ephemeral-storage'] || k.startsWith('hugepages-') || k.contains('/'))",
+        "a resource must be cpu, memory, ephemeral-storage, hugepages-SIZE or DOMAIN/NAME",
+    )
+)
+
+
 class Resources(Model):
-    requests: dict[str, Quantity] | None = Field(default=None, max_length=8)
+    requests: dict[str, Quantity] | None = Field(default=None, max_length=8, json_schema_extra=_RESOURCE_NAMES)
     """What the scheduler reserves, such as `cpu: 50m`."""
-    limits: dict[str, Quantity] | None = Field(default=None, max_length=8)
+    limits: dict[str, Quantity] | None = Field(default=None, max_length=8, json_schema_extra=_RESOURCE_NAMES)
     """The most that the container may use, such as `memory: 256Mi`."""
