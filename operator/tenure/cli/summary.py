@@ -35,7 +35,7 @@ def _condition(holder: Obj, kind: str) -> Obj:
 def _headline(group: Obj) -> str:
     title, elected = f"{group['namespace']}/{group['name']}", _condition(group, "LeaderElected")
     if group["deleting"]:
-        return f"{title}: the group is being deleted, which takes about a lease while the operator runs."
+        return f"{title}: the group is being deleted, which takes up to its longest lease while the operator runs."
     if elected.get("status") == "False":
         return f"{title}: {elected['message']}"
     if group.get("leader"):

@@ -199,7 +199,8 @@ def _why_vacant(group: Obj, election: str, members: Sequence[MemberStatus], fact
         return "NoEligibleMember", f"no member can lead ({reasons}). Put that right on one of them."
     if facts.overdue:
         return "EnsembleUnavailable", "the ensemble is not answering. If it lasts, the condition Ready names the cause."
-    return "Electing", "the members are electing one, which takes up to a lease. If it lasts, read their agents' logs."
+    longest = f"{roster.largest_lease_ms(group) / 1000:g} s, the longest lease that the group has had"
+    return "Electing", f"the members are electing one, which takes up to {longest}. If it lasts, read the agents' logs."
 
 
 def _synced(facts: Facts) -> Condition:
