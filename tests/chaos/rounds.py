@@ -97,8 +97,7 @@ class Rounds:
         stage, over = self._stage, threading.Event()
         try:
             blow = self._deal(outage, None, 3 * SUCCESSOR_LIMIT, over)
-            if not blow.in_effect.wait(SUCCESSOR_LIMIT):
-                return
+            assert blow.in_effect.wait(SUCCESSOR_LIMIT), f"'{outage}' had no effect, so P6 would go unchecked"
             began = time.time()
             time.sleep(1.5 * LEASE)
             struck, tokens = time.time(), {group: stage.leader(group)[0] for group in stage.groups}
