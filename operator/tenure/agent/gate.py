@@ -22,7 +22,8 @@ log = logging.getLogger(__name__)
 
 MAX_HELD = 4096
 MAX_LINKS = 1024  # in each direction; one costs ten times the memory of a plain connection
-MAX_HANDSHAKES = 8  # at once: in a burst, waiting for a link to come free is far cheaper than making one
+# At once. They share one thread, so more would only delay the first link, which a burst of connections can then share.
+MAX_HANDSHAKES = 2
 MOVING = 1.0  # a queue for the leader is moving if one of its connections got through this lately
 IDLE = 0.05
 STRANDED = 0.5  # how long the last bytes of an ended tenure may take to arrive over a link
