@@ -55,7 +55,7 @@ class History:
         while not self._stopped.is_set():
             try:
                 self._watch() if self._version else self._list()
-            except (*UNREACHABLE, json.JSONDecodeError):
+            except (*UNREACHABLE, ValueError):  # a line that was cut short, or garbled by `stop`
                 self._stopped.wait(0.2)
 
     def stop(self):
