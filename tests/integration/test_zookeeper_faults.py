@@ -7,10 +7,12 @@ from contextlib import aclosing
 import pytest
 
 from tenure import tls
+from tenure.controller.ensembles.zookeeper import ask_state
 from tenure.election.records import Record, decode
-from tenure.store.base import Committed, Conflict, Unknown
+from tenure.store.base import Committed, Conflict, Unavailable, Unknown
 from tenure.store.connect import connect
 from tenure.store.zookeeper import ZooKeeperStore
+from tenure.store.zookeeper_access import Access
 from tests.support.contenders import KEYS, Contest, write_roster
 from tests.support.relay import Relays
 from tests.support.waiting import eventually
@@ -180,4 +182,25 @@ async def test_a_server_that_lost_its_disk_cannot_vote_a_write_away(zk):
     keeper.start()
     zk.wait_until_serving()
     assert (await store.get("k", timeout=60)).value == b"acknowledged"
+    await store.close()
+
+
+async def test_a_server_without_a_quorum_spends_no_handshake_and_still_shows_as_alive(zk):
+    credentials, (last, *others) = zk.credentials(), zk.servers
+    context = Access.load(credentials).ssl_context(credentials)
+
+    def state(server):
+        return ask_state("127.0.0.1", server.secure_port, context, "localhost")
+
+    assert await state(last) in ("Leader", "Follower")
+    for server in others:
+        server.kill()
+    await eventually(lambda: "not currently serving" in last.report(), "the liveness probe's answer", 60, 0.1)
+
+    with pytest.raises(ConnectionError):
+        await asyncio.open_connection("localhost", last.secure_port, ssl=context)
+    assert [await state(server) for server in zk.servers] == ["Looking", "Unreachable", "Unreachable"]
+    store = connect(f"zk://localhost:{last.secure_port}", credentials)
+    with pytest.raises(Unavailable, match="it hung up, as a server does without a quorum"):
+        await store.get("key")
     await store.close()

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import re
 import socket
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
@@ -207,8 +208,8 @@ class Session:
                         self._faults[server.host, server.port] = "no answer"
                         patience = min(patience * 1.5, LONGEST_PATIENCE)
                         continue
-                    # A server without a quorum hangs up only after the TLS handshake, which takes CPU that it
-                    # needs for its election. One may just be starting; two mean that there is an election.
+                    # By default a server without a quorum hangs up only after the TLS handshake, which takes CPU
+                    # that its election needs. One may just be starting; two mean that there is an election.
                     if link.answered_at and (hang_ups := hang_ups + 1) > 1:
                         await asyncio.sleep(min(max(ELECTION_PAUSE, 2 * (clock.now() - tried_at)), 2 * ELECTION_PAUSE))
             # Quick while a holder can still ride the outage out, then easier on servers that are starting.
@@ -275,6 +276,6 @@ def _explain(error: Exception) -> str:
             return "it does not accept digest credentials"
         case zk.SessionExpiredError():
             return "the session expired"
-        case zk.ConnectionLoss() | zk.ConnectionDropped() if "[SSL" not in str(error) and "certif" not in str(error):
+        case zk.ConnectionLoss() | zk.ConnectionDropped() if not re.search(r"\[SSL(?!.*EOF)|certif", str(error)):
             return "it hung up, as a server does without a quorum or if only one side uses TLS"
     return str(error).removeprefix("socket connection error: ") or type(error).__name__

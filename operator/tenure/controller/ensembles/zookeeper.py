@@ -146,6 +146,8 @@ async def ask_state(address: str | None, port: int, context: ssl.SSLContext | No
                 report = await reader.read()
             finally:
                 writer.transport.abort()
+    except (ConnectionResetError, BrokenPipeError):
+        return LOOKING  # it listens, and hangs up before the handshake until it serves
     except OSError:
         return UNREACHABLE
     mode = re.search(rb"^Mode: (leader|follower)", report, re.MULTILINE)

@@ -40,8 +40,11 @@ JAVA_FLAGS = (
     # A small heap and the quick compiler: a server that has just started must soon be fit to lead.
     "-XX:+UseSerialGC -XX:TieredStopAtLevel=1 -Xms32m -XX:MaxRAMPercentage=50 -Xss512k -XX:-UsePerfData "
     "-XX:+ExitOnOutOfMemoryError -Dzookeeper.jmx.log4j.disable=true -Dio.netty.eventLoopThreads=2 "
+    # Or the handshakes of clients that try again take the CPU that an election needs.
+    "-Dzookeeper.netty.server.earlyDropSecureConnectionHandshakes=true "
     "-Dorg.slf4j.simpleLogger.showDateTime=true -Dorg.slf4j.simpleLogger.dateTimeFormat=HH:mm:ss.SSS "
-    "-Dorg.slf4j.simpleLogger.log.org.apache.zookeeper.server.NettyServerCnxn=error"
+    "-Dorg.slf4j.simpleLogger.log.org.apache.zookeeper.server.NettyServerCnxn=error "
+    "-Dorg.slf4j.simpleLogger.log.org.apache.zookeeper.server.NettyServerCnxnFactory=warn"
 )
 
 
