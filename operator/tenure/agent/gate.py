@@ -22,8 +22,8 @@ log = logging.getLogger(__name__)
 
 MAX_HELD = 4096
 MAX_LINKS = 1024  # in each direction; one costs ten times the memory of a plain connection
-# At once. They share one thread, so more would only delay the first link, which a burst of connections can then share.
-MAX_HANDSHAKES = 2
+# Handshakes share one thread, so each delays the first link. Only a long queue is worth more of them at once.
+MIN_HANDSHAKES, MAX_HANDSHAKES, QUEUED_PER_HANDSHAKE = 2, 8, 32
 MOVING = 1.0  # a queue for the leader is moving if one of its connections got through this lately
 IDLE = 0.05
 STRANDED = 0.5  # how long the last bytes of an ended tenure may take to arrive over a link
@@ -212,7 +212,8 @@ class Gate:
     def _forward(self, connection: Connection, token: int, leader: Holder) -> None:
         shared = self._shared
         spare = shared.pool.take(leader)
-        if not spare and len(self._handshakes) >= MAX_HANDSHAKES:
+        allowed = min(MIN_HANDSHAKES + len(self._unlinked) // QUEUED_PER_HANDSHAKE, MAX_HANDSHAKES)
+        if not spare and len(self._handshakes) >= allowed:
             self._unlinked[connection] = None
             return
         self._unlinked.pop(connection, None)
