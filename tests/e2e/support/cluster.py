@@ -22,6 +22,20 @@ except OSError:
     sys.exit(3)
 """
 
+# From source ports that no other client uses: a connection tried too early leaves its port without a route for 2 min.
+_UNTIL_ROUTED = """
+import socket, sys
+for port in range(20000, 20300):
+    try:
+        socket.create_connection((sys.argv[1], int(sys.argv[2])), 0.1, ("", port)).close()
+    except ConnectionRefusedError:
+        sys.exit()
+    except OSError:
+        continue
+    sys.exit()
+sys.exit("kube-proxy has not learnt of the Service")
+"""
+
 
 def run(command, check=True, stdin=None, timeout=180):
     done = subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=timeout, cwd=ROOT)
@@ -99,6 +113,11 @@ class Cluster:
         done = run(self.command("python", node, "-ISc", _REQUEST, address, port, path, timeout), check=False)
         assert done.returncode in (0, 3), done.stderr
         return None if done.returncode else done.stdout
+
+    def wait_for_route(self, address, port):
+        """Until every node's kube-proxy knows a new Service, with or without endpoints."""
+        for node in self.nodes:
+            run(self.command("python", node, "-ISc", _UNTIL_ROUTED, address, port))
 
     def kubectl(self, *arguments, **options):
         return run(["kubectl", *arguments], **options)

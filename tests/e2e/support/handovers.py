@@ -12,7 +12,7 @@ def start_load(world, leader):
     """200 new connections a second from all nodes, to the leader's Service and to a user's own."""
     if not world.kube.get("Service", "mine"):
         world.service("mine")
-    world.load(*SERVICES).settled(leader.pod).stop(wait=False)  # until kube-proxy knows both
+    world.load(*SERVICES).settled(leader.pod).stop(wait=False)  # until both reach the leader
     return world.load(*SERVICES, rate=200, seconds=600).settled(leader.pod)
 
 

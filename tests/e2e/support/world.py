@@ -113,7 +113,8 @@ class World:
         """A Service as a user writes it, with a role in its selector."""
         selector = {names.GROUP_LABEL: group, "tenure.dev/role": role}
         ports = [{"name": "http", "port": 80, "targetPort": target}]
-        return self.kube.create("Service", name, spec={"selector": selector, "ports": ports, **spec})
+        self.kube.create("Service", name, spec={"selector": selector, "ports": ports, **spec})
+        self.cluster.wait_for_route(*self.address(name))
 
     def start(self, name="app", replicas=3, **spec):
         """A group and its Deployment. Returns the leader, once every member could take over."""
