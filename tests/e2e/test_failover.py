@@ -24,9 +24,9 @@ def all_nodes_serve(world):
     return world.kube.get("Ensemble", "app")["status"].get("serving") == "3/3"
 
 
-def assert_undisturbed(world, load, leader, since):
+def assert_undisturbed(world, load, leader, since, lease=LEASE):
     """The same tenure goes on for another two leases, and no request has failed."""
-    enough = time.time() + 2 * LEASE
+    enough = time.time() + 2 * lease
     wait_for(lambda: load.answers(since=enough), "answers for two more leases", 30, 0.1)
     assert {result.pod or result.error for result in load.select(since=since)} == {leader.pod}
     assert world.leader() == leader
@@ -112,9 +112,9 @@ def bring_back(world):
     world.condition("Ready", "True")
 
 
-def start_on_three_nodes(world):
+def start_on_three_nodes(world, **spec):
     """The leader, a load that reaches it, and the pod that leads the ensemble itself."""
-    world.start(replicas=2, ensemble={"replicas": 3})
+    world.start(replicas=2, ensemble={"replicas": 3}, **spec)
     wait_for(lambda: all_nodes_serve(world), "the whole ensemble", 60, 0.2)
     load = world.load().settled(world.leader().pod)
     return world.leader(), load, world.kube.get("Ensemble", "app")["status"]["leader"]
@@ -123,10 +123,13 @@ def start_on_three_nodes(world):
 # Alone, because the ensemble has about a second to elect, and cannot while other tests take the CPU.
 @pytest.mark.disruptive
 def test_the_leader_outlasts_the_ensembles_own_leader(world):
-    a, load, store_leader = start_on_three_nodes(world)
+    # The lease that docs/backends.md asks for. Whether ZooKeeper's election fits into the default one depends on the
+    # machine's speed, and on two cores it often does not: tests/bench/zookeeper.py measures that.
+    lease = 4 if world.backend == "ZooKeeper" else LEASE
+    a, load, store_leader = start_on_three_nodes(world, leaseDuration=f"{lease:g}s")
     since = time.time()
     remove(world, store_leader)
-    assert_undisturbed(world, load, a, since)
+    assert_undisturbed(world, load, a, since, lease)
 
 
 def test_the_leader_outlasts_one_ensemble_node_but_not_the_majority(world):
