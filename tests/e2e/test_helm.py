@@ -30,6 +30,8 @@ def certificate(world):
     return x509.load_pem_x509_certificate(secret_files(secret)[tls.CERT_FILE])
 
 
+# ZooKeeper runs its own image and keeps its keys, so neither change reaches its servers.
+@pytest.mark.backends("Raft")
 def test_an_upgrade_and_the_renewal_of_every_certificate_fail_no_request_and_end_no_tenure(install, world, cluster):
     first = world.start(replicas=2)
     settled(world, 3)
