@@ -3,7 +3,7 @@
 with ZooKeeperCluster(tmp_path) as zk:       # or `shared()`: one for the whole run, for tests that break nothing
     zk.address(chroot)                       # zk://..., as an external ensemble with no TLS and no credential
     zk.secure_address, zk.credentials(tls.GROUP + prefix)   # as a managed one
-    zk.leader().kill()                       # also: start, terminate, freeze, thaw, wipe
+    zk.leader().kill()                       # also: start, freeze, thaw, wipe
 """
 
 import atexit
@@ -29,6 +29,7 @@ from tests.support.waiting import wait_for
 
 HOST = "127.0.0.1"
 JAR = Path("/usr/share/java/zookeeper.jar")
+LOG_SESSIONS = "-Dorg.slf4j.simpleLogger.log.org.apache.zookeeper.server.ZooKeeperServer=info"
 
 
 def write_files(directory, files):
@@ -59,10 +60,6 @@ class ZooKeeperServer:
         if self.process:
             self.process.kill()
             self.process.wait()
-
-    def terminate(self):
-        self.process.terminate()
-        self.process.wait(30)
 
     def freeze(self):
         self.process.send_signal(signal.SIGSTOP)
@@ -108,7 +105,7 @@ class ZooKeeperCluster:
             places = {"data": str(server.data), "credentials": str(self._own), "run": str(server.directory)}
             server.environment = zookeeper_server.environment(config | settings, **places)
             server.environment["POD_NAME"] = server.directory.name
-            server.environment["JAVA_FLAGS"] += " -Xmx128m"
+            server.environment["JAVA_FLAGS"] += f" -Xmx128m {LOG_SESSIONS}"
 
     def __enter__(self):
         try:

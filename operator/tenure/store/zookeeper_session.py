@@ -21,7 +21,7 @@ FIRST_PATIENCE, LONGEST_PATIENCE = 0.25, 3.0  # for a server to accept the conne
 SHUNNED_FOR = 1.5  # a silent server is left alone for long enough that the others can elect
 SILENCE = 0.1  # a request that waited for less says nothing about its server
 PROBE_AFTER, PROBE_TIMEOUT = 0.6, 0.4  # together no more than the shortest lease
-ELECTION_PAUSE = 0.12
+HURRIED_PAUSE, ELECTION_PAUSE = 0.02, 0.25  # between attempts, while the servers elect
 DNS_PATIENCE = 0.05  # before the addresses known from earlier are used
 FORGET_ZXID_AFTER = 2.0
 WATCH_RETRY = 0.5
@@ -45,6 +45,7 @@ class Session:
         self._closed = False
         self._ticket: Ticket | None = None
         self._zxid = 0
+        self._hurried_until = 0.0
         self._addresses: dict[Host, list[Server]] = {}
         self._lookups: dict[Host, asyncio.Task[None]] = {}
         self._silent_at: dict[Server, float] = {}
@@ -55,6 +56,8 @@ class Session:
     async def run(self, work: Callable[[Link], Awaitable[T]], timeout: float, *, repeat: bool = True) -> T:
         """Does `work` on a live connection, and again on the next if that breaks. Raises StoreError."""
         link, began = None, clock.now()
+        if timeout < DEFAULT_TIMEOUT:  # as a renewal's is, if its lease is short
+            self._hurried_until = max(self._hurried_until, began + 2 * timeout)  # long enough to cover its retry
         try:
             async with asyncio.timeout(timeout):
                 while True:
@@ -208,12 +211,18 @@ class Session:
                         self._faults[server.host, server.port] = "no answer"
                         patience = min(patience * 1.5, LONGEST_PATIENCE)
                         continue
-                    # By default a server without a quorum hangs up only after the TLS handshake, which takes CPU
-                    # that its election needs. One may just be starting; two mean that there is an election.
+                    # One server that hangs up may just be starting; two mean that there is an election.
                     if link.answered_at and (hang_ups := hang_ups + 1) > 1:
-                        await asyncio.sleep(min(max(ELECTION_PAUSE, 2 * (clock.now() - tried_at)), 2 * ELECTION_PAUSE))
+                        await asyncio.sleep(self._election_pause(clock.now() - tried_at))
             # Quick while a holder can still ride the outage out, then easier on servers that are starting.
             await asyncio.sleep(min(0.025 + (clock.now() - began) / 30, 1.0))
+
+    def _election_pause(self, attempt_took: float) -> float:
+        """TLS handshakes take the servers' CPU, so those who can wait leave the first ones to the holders."""
+        if clock.now() > self._hurried_until:
+            return ELECTION_PAUSE
+        # By default a server without a quorum hangs up only after a handshake, which slows its election.
+        return min(max(HURRIED_PAUSE, 2 * attempt_took), ELECTION_PAUSE)
 
     async def _try(self, link: Link, patience: float) -> bool:
         try:

@@ -56,7 +56,7 @@ class ZooKeeperBackend:
         variables = server.environment(config, data=DATA_DIRECTORY, credentials=CREDENTIALS_DIRECTORY, run="/tmp")
         node = {
             "name": "zookeeper",
-            "command": ["bash", "-c", server.START],
+            "command": server.COMMAND,
             "env": [
                 {"name": "POD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
                 *({"name": name, "value": value} for name, value in variables.items()),

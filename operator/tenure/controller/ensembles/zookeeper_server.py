@@ -36,15 +36,23 @@ exec java -cp "$classpath" -Djava.security.properties=java.security $JAVA_FLAGS 
   org.apache.zookeeper.server.quorum.QuorumPeerMain zoo.cfg
 """
 
+# On SIGTERM a JVM stands still for 0.3 s with its sockets open, which comes out of the time that a holder can ride out.
+# ZooKeeper does nothing on its way out, so killing it loses nothing.
+COMMAND = ["bash", "-c", """trap 'kill -KILL $!; exit 0' TERM; bash -c "$0" & wait $!""", START]
+
+_LOG = "-Dorg.slf4j.simpleLogger"
 JAVA_FLAGS = (
     # A small heap and the quick compiler: a server that has just started must soon be fit to lead.
     "-XX:+UseSerialGC -XX:TieredStopAtLevel=1 -Xms32m -XX:MaxRAMPercentage=50 -Xss512k -XX:-UsePerfData "
-    "-XX:+ExitOnOutOfMemoryError -Dzookeeper.jmx.log4j.disable=true -Dio.netty.eventLoopThreads=2 "
+    "-XX:+ExitOnOutOfMemoryError -Dzookeeper.jmx.log4j.disable=true "
+    # A TLS handshake holds up every connection of its thread, so a holder should seldom share one.
+    "-Dio.netty.eventLoopThreads=16 -Dio.netty.allocator.maxOrder=6 "
     # Or the handshakes of clients that try again take the CPU that an election needs.
     "-Dzookeeper.netty.server.earlyDropSecureConnectionHandshakes=true "
-    "-Dorg.slf4j.simpleLogger.showDateTime=true -Dorg.slf4j.simpleLogger.dateTimeFormat=HH:mm:ss.SSS "
-    "-Dorg.slf4j.simpleLogger.log.org.apache.zookeeper.server.NettyServerCnxn=error "
-    "-Dorg.slf4j.simpleLogger.log.org.apache.zookeeper.server.NettyServerCnxnFactory=warn"
+    f"{_LOG}.showDateTime=true {_LOG}.dateTimeFormat=HH:mm:ss.SSS {_LOG}.defaultLogLevel=warn "
+    f"{_LOG}.log.org.apache.zookeeper.server.quorum.QuorumPeer=info "
+    f"{_LOG}.log.org.apache.zookeeper.server.quorum.Learner=info "
+    f"{_LOG}.log.org.apache.zookeeper.server.NettyServerCnxn=error"
 )
 
 
@@ -61,8 +69,9 @@ def settings(peers: Sequence[str], credentials: str) -> dict[str, object]:
         "tickTime": 100,
         "syncLimit": 5,
         "initLimit": 50,
-        "fastleader.minNotificationInterval": 100,
+        "fastleader.minNotificationInterval": 10,  # a vote is lost on a server that has yet to miss its leader
         "fastleader.maxNotificationInterval": 500,
+        "leaderConnectDelayDuringRetryMs": 40,  # the first of five tries comes before the new leader listens
         "leader.maxTimeToWaitForEpoch": 1000,  # else a leader whose follower gave up on it waits out initLimit
         "cnxTimeout": 1000,
         "learner.closeSocketAsync": "true",
