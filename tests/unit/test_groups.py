@@ -211,6 +211,8 @@ def test_a_bad_schedule_is_named_and_the_other_job_still_shows_its_run():
         (None, None),
     ]
     assert "HTTP 200 [ok]" in shown(app)
+    begun = Checkpoint(done_through_ms=1, last_scheduled_ms=1000)
+    assert reported(app, checkpoints={"good": begun}, behind=True)["status"]["jobs"] == app["status"]["jobs"]
 
 
 @pytest.mark.parametrize(

@@ -283,11 +283,13 @@ class Groups:
             return left
         members = [pod for pod in pods if objects.is_member(pod, group)]
         unrouted = [why for election, why in state.unrouted.items() if election in session.trackers]
+        session.notice(report.surveyed(group))
         facts = report.Facts(
             ready=self._ready(group, state),
             pods=pods,
             roster=session.roster,
             findings=session.findings,
+            behind=session.behind,
             overdue=session.overdue,
             in_doubt=[name for name, tracker in session.trackers.items() if tracker.in_doubt],
             curator_leaders={name: t.curator_leader for name, t in session.trackers.items() if t.curator_leader},

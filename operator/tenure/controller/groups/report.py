@@ -27,6 +27,7 @@ class Facts:
     pods: Sequence[Obj] = ()
     roster: Roster | None = None
     findings: Findings | None = None  # None: the store has not been read, so what came from it stays as it is
+    behind: bool = False  # the findings may be older than the run-time elections and jobs in status
     overdue: bool = False  # the store is late with its answer
     in_doubt: Sequence[str] = ()  # elections
     curator_leaders: Mapping[str, str] = field(default_factory=dict)
@@ -59,6 +60,12 @@ def status(group: Obj, facts: Facts) -> Obj:
     }
 
 
+def surveyed(group: Obj) -> list[Obj]:
+    """The entries of status that an older survey would turn back."""
+    old: Obj = group.get("status", {})
+    return [*(each for each in old.get("elections", ()) if each.get("runtime")), *old.get("jobs", ())]
+
+
 def with_condition(group: Obj, condition: Condition) -> Obj:
     """The status as it is, but for one condition."""
     old: Obj = group.get("status", {})
@@ -88,11 +95,13 @@ def _declared(group: Obj, facts: Facts) -> list[Obj]:
 
 def _runtime(group: Obj, facts: Facts) -> list[Obj]:
     declared = objects.routed_elections(group)
+    old = [each for each in group.get("status", {}).get("elections", ()) if each["name"] not in declared]
     if facts.findings is None:
-        return [each for each in group.get("status", {}).get("elections", ()) if each["name"] not in declared]
+        return old
+    kept = {each["name"]: (each.get("token", 0), each.get("leader")) for each in old}
     found = [
         ElectionStatus(name=name, token=token, leader=leader if facts.ready.status else None, runtime=True)
-        for name, (token, leader) in facts.findings.elections.items()
+        for name, (token, leader) in (kept if facts.behind else facts.findings.elections).items()
         if name not in declared
     ]
     found.sort(key=lambda each: (each.leader is None, each.name))
@@ -140,9 +149,10 @@ def _jobs(group: Obj, facts: Facts) -> list[Obj]:
     old = {each["name"]: each for each in group.get("status", {}).get("jobs", ())}
     jobs = []
     for job in objects.spec_of(group).jobs:
-        checkpoint = facts.findings.checkpoints.get(job.name) if facts.findings else None
-        known = [_job(job.name, checkpoint), old.get(job.name, {})]
-        # The other replica may have read a later run.
+        checkpoint = facts.findings.checkpoints.get(job.name) if facts.findings and not facts.behind else None
+        said = old.get(job.name) or _job(job.name, None)
+        known = [_job(job.name, checkpoint), said] if checkpoint else [said]
+        # A store that has lost its data has forgotten the last run.
         jobs.append(max(known, key=lambda each: each.get("lastScheduledTime", "")))
     return jobs
 

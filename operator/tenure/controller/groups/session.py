@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import aclosing, suppress
 from functools import partial
@@ -9,6 +10,7 @@ from functools import partial
 from tenure import clock
 from tenure.controller.groups.evidence import Routed, Tracker
 from tenure.controller.groups.survey import Findings, Survey
+from tenure.controller.kinds import Obj
 from tenure.election.keys import Keys
 from tenure.election.records import Roster
 from tenure.election.values import follow
@@ -42,6 +44,8 @@ class Session:
         self.outage: str | None = None  # why the store does not serve
         self._roster_version: str | None = None
         self._served_at = clock.now()
+        self._asked_at = self._reported_at = -math.inf  # for `findings`, and when `_reported` was first seen
+        self._reported: list[Obj] = []
         self._routed = routed
         self._changed = changed
         self._latches: Mapping[str, str] = {}
@@ -55,6 +59,16 @@ class Session:
     def overdue(self) -> bool:
         """Whether a survey should have come back by now. A short lease can end before that counts as an outage."""
         return clock.now() > self._served_at + SURVEY_PERIOD + SURVEY_RETRY
+
+    @property
+    def behind(self) -> bool:
+        """Whether status may rest on a later survey than `findings`: the other replica's."""
+        return self._asked_at < self._reported_at
+
+    def notice(self, reported: list[Obj]) -> None:
+        """Takes note of the entries in status that come from surveys."""
+        if reported != self._reported:
+            self._reported, self._reported_at = reported, clock.now()
 
     def track(self, latches: Mapping[str, str]) -> None:
         """Follows exactly these elections. Each has its Curator latch, or an empty string."""
@@ -112,10 +126,10 @@ class Session:
         survey, excused_until = Survey(store, self.keys), clock.now() + OUTAGE_AFTER
         while True:
             self._survey_due.clear()
-            before, wait = (self.findings, self.outage), SURVEY_PERIOD
+            before, wait, asked_at = (self.findings, self.outage, self.behind), SURVEY_PERIOD, clock.now()
             try:
                 self.findings, self.outage = await survey.take(self.roster, self._roster_version), None
-                self._served_at = clock.now()
+                self._asked_at, self._served_at = asked_at, clock.now()
                 excused_until = self._served_at + wait + OUTAGE_AFTER
                 for name, (record, version) in survey.records.items():
                     if (tracker := self.trackers.get(name)) and record.holder and record.token > tracker.route.token:
@@ -125,7 +139,7 @@ class Session:
                 if clock.now() > excused_until:
                     # A cause stands for a while, or each retry at another server would rewrite status.
                     self.outage, excused_until = str(error) or "it does not answer", clock.now() + CAUSE_LIFETIME
-            if before != (self.findings, self.outage):
+            if before != (self.findings, self.outage, self.behind):
                 self._changed(None)
             await asyncio.sleep(SURVEY_RETRY)
             with suppress(TimeoutError):
