@@ -65,6 +65,12 @@ def test_a_priority_is_read_as_typed_and_a_bad_one_never_leads(text, priority):
     assert wanted(app, [pod("a", app, annotations={"tenure.dev/priority": text})]).members[0].priority == priority
 
 
+@pytest.mark.parametrize("typed", ["/billing/leader", "/billing/leader/"])
+def test_a_latch_reaches_the_agents_as_zookeeper_names_it(typed):
+    app = group(elections=[{"name": "main", "curatorLatch": typed}])
+    assert [each.curator_latch for each in wanted(app, []).elections] == ["/billing/leader"]
+
+
 def test_the_largest_lease_and_the_last_token_outlive_the_stores_data():
     app = group({"largestLeaseMs": 30_000, "elections": [{"name": "main", "token": 41}]}, leaseDuration="1.5s")
     fresh = wanted(app, [])

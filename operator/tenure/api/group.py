@@ -133,6 +133,11 @@ class Election(Model):
     )
     """On ZooKeeper, the path of a Curator LeaderLatch whose processes share this election."""
 
+    @property
+    def latch(self) -> str:
+        """The path as ZooKeeper names it in a watch's events, or an empty string."""
+        return (self.curator_latch or "").rstrip("/")
+
 
 class Job(Model):
     name: str = Field(max_length=63, pattern=DNS_LABEL)

@@ -128,7 +128,7 @@ class Groups:
                 state.session.close()
                 state.session, state.born = session, clock.now()
             state = self._states.setdefault(key, state or _State(kinds.uid_of(group), Publisher(self._frame), session))
-        latches = {each.name: each.curator_latch or "" for each in objects.spec_of(group).elections}
+        latches = {each.name: each.latch for each in objects.spec_of(group).elections}
         known = set(state.session.trackers)
         state.session.track({name: latches.get(name, "") for name in objects.routed_elections(group)})
         for election in state.session.trackers.keys() - known:

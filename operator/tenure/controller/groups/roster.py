@@ -29,7 +29,7 @@ def wanted(group: Obj, pods: Sequence[Obj], stored: Roster | None, outdated: Out
     behind = _behind_a_rollout(members)
     running = sorted((pod for pod in members if objects.address_of(pod) and not objects.is_finished(pod)), key=_age)
     tokens = [entry.get("token", 0) for entry in group.get("status", {}).get("elections", ())]
-    latches = {election.name: election.curator_latch or "" for election in spec.elections}
+    latches = {election.name: election.latch for election in spec.elections}
     return Roster(
         members=tuple(
             _member(pod, kinds.uid_of(pod) in behind or outdated(pod, group) is not None)
