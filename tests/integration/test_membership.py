@@ -152,6 +152,17 @@ async def test_a_run_time_election_is_independent_and_is_released_on_leaving(gro
     assert list(group.members["b"].elections) == ["main"]
 
 
+async def test_a_declared_election_is_not_forgotten_while_the_roster_is_lost(group):
+    await group.set_roster(a={})
+    group.start("a")
+    await group.leader()
+    member, election = group.members["a"], group.main("a")
+    await group.store.purge(KEYS.prefix)
+    await eventually(lambda: member.roster is None, "the roster to be missed")
+    member.forget("main")
+    assert group.main("a") is election
+
+
 async def test_lost_keys_come_back_with_larger_tokens(group):
     await group.set_roster(a={}, b={})
     group.start("a", "b")

@@ -29,6 +29,7 @@ class Membership:
         self.elections: dict[str, Election] = {}
         self._roster_version = ""
         self._joined: set[str] = set()
+        self._ever_declared: set[str] = set()
         self._bars: dict[str, str] = {}
         self._observers = Observers()
         self._published: Presence | None = None
@@ -65,8 +66,8 @@ class Membership:
             await election.step_down(NO_PART)
 
     def forget(self, name: str) -> None:
-        """Undoes `election`, unless this member takes part in it."""
-        if not self._takes_part(name):
+        """Undoes `election`, unless it is joined or was ever declared: one made anew would not have its latch."""
+        if name not in self._joined | self._ever_declared:
             self.elections.pop(name, None)
             if task := self._tasks.pop(name, None):
                 task.cancel()
@@ -100,6 +101,7 @@ class Membership:
                     async for state in states:
                         self.roster, self._roster_version = state or (None, "")
                         for declared in self.roster.elections if self.roster else ():
+                            self._ever_declared.add(declared.name)
                             self.election(declared.name)
                         self._changed()
         finally:
