@@ -1,16 +1,21 @@
 """What keeps an outage of ZooKeeper short enough for a holder to ride it out."""
 
 import asyncio
+import errno
 import os
 import signal
+import socket
 import subprocess
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from tenure.controller.ensembles import zookeeper_server
-from tenure.store import zookeeper_session
+from tenure.store import zookeeper_link, zookeeper_session
+from tenure.store.base import Unavailable
 from tenure.store.connect import connect
+from tests.support import zookeeper
 from tests.support.waiting import eventually, wait_for
 
 
@@ -71,3 +76,33 @@ async def test_while_the_servers_elect_a_holder_keeps_trying_and_a_watcher_stand
         await each.close()
     for server in servers:
         server.close()
+
+
+@pytest.fixture
+async def store():
+    store = connect(zookeeper.shared().address(zookeeper.new_chroot()))
+    yield store
+    await store.close()
+
+
+async def test_a_watcher_that_probes_its_server_still_stands_back(store, monkeypatch):
+    probe = Mock(wraps=zookeeper_session._probe)
+    monkeypatch.setattr(zookeeper_session, "_probe", probe)
+    monkeypatch.setattr(zookeeper_session, "DEFAULT_TIMEOUT", 3600)
+    monkeypatch.setattr(zookeeper_session, "PROBE_TIMEOUT", 60)
+    watch = store.watch("key")
+    assert await anext(watch) is None
+    await eventually(lambda: probe.called, "a probe")
+    assert store.session._election_pause(0) == zookeeper_session.ELECTION_PAUSE
+    await watch.aclose()
+
+
+async def test_a_client_that_can_get_no_socket_says_so_and_connects_once_it_can(store, monkeypatch):
+    with monkeypatch.context() as patch:
+        exhausted = Mock(side_effect=OSError(errno.EMFILE, "Too many open files"))
+        patch.setattr(zookeeper_link, "socket", Mock(wraps=socket, socket=exhausted))
+        reading = asyncio.create_task(store.get("key", timeout=60))
+        await eventually(lambda: exhausted.call_count > 3, "an attempt at each server")
+        with pytest.raises(Unavailable, match="Too many open files"):
+            await store.get("key", timeout=0.1)
+    assert await reading is None

@@ -57,7 +57,7 @@ class Link:
         self.zxid = 0  # the newest that a reply has named
         self.ended = asyncio.Event()
         self._loop = asyncio.get_running_loop()
-        self._socket = socket.socket(socket.AF_INET6 if ":" in server.address else socket.AF_INET)
+        self._socket: socket.socket | None = None
         self._client: Any = None
         self._pending: set[asyncio.Future[Any]] = set()
         self._room = asyncio.Semaphore(MAX_IN_FLIGHT)
@@ -65,6 +65,7 @@ class Link:
     async def dial(self) -> None:
         """Raises OSError; `drop` the link then."""
         began = clock.now()
+        self._socket = socket.socket(socket.AF_INET6 if ":" in self.server.address else socket.AF_INET)
         self._socket.setblocking(False)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         await self._loop.sock_connect(self._socket, (self.server.address, self.server.port))
@@ -72,13 +73,14 @@ class Link:
 
     async def open(self, session_timeout: float, ticket: Ticket | None, zxid: int) -> None:
         """A server that is behind `zxid` hangs up. Raises OSError or a kazoo exception; `drop` the link then."""
-        opened = self._expect()
+        assert self._socket, "dial first"
+        handler, opened = _Handler(self, self._socket.dup()), self._expect()
         access, once = self.access, KazooRetry(max_tries=1)
         client = self._client = KazooClient(
             hosts="127.0.0.1",  # never dialled: the handler hands over our socket
             timeout=session_timeout,
             client_id=(ticket.id, ticket.password) if ticket else None,
-            handler=_Handler(self, self._socket.dup()),
+            handler=handler,
             auth_data={("digest", f"{access.username}:{access.password}")} if access.username else None,
             connection_retry=once,
             command_retry=once,
@@ -117,9 +119,10 @@ class Link:
         if self.ended.is_set():
             return
         self.ended.set()
-        with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
-        self._socket.close()
+        if self._socket:
+            with suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
+            self._socket.close()
         for future in self._pending:
             if not future.done():
                 future.set_exception(ConnectionLoss())

@@ -56,7 +56,7 @@ class Session:
     async def run(self, work: Callable[[Link], Awaitable[T]], timeout: float, *, repeat: bool = True) -> T:
         """Does `work` on a live connection, and again on the next if that breaks. Raises StoreError."""
         link, began = None, clock.now()
-        if timeout < DEFAULT_TIMEOUT:  # as a renewal's is, if its lease is short
+        if timeout < DEFAULT_TIMEOUT and work is not _probe:  # as a renewal's is, if its lease is short
             self._hurried_until = max(self._hurried_until, began + 2 * timeout)  # long enough to cover its retry
         try:
             async with asyncio.timeout(timeout):
