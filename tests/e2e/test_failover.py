@@ -124,7 +124,7 @@ def start_on_three_nodes(world, **spec):
 @pytest.mark.disruptive
 def test_the_leader_outlasts_the_ensembles_own_leader(world):
     # The lease that docs/backends.md asks for. Whether ZooKeeper's election fits into the default one depends on the
-    # machine's speed, and on two cores it often does not: tests/bench/zookeeper.py measures that.
+    # CPU that the servers get, which makes it a target for a benchmark: tests/bench/ensemble.py.
     lease = 4 if world.backend == "ZooKeeper" else LEASE
     a, load, store_leader = start_on_three_nodes(world, leaseDuration=f"{lease:g}s")
     since = time.time()
@@ -132,6 +132,8 @@ def test_the_leader_outlasts_the_ensembles_own_leader(world):
     assert_undisturbed(world, load, a, since, lease)
 
 
+# Alone too: the holder has as long to move to another server, and these nodes have no CPU of their own.
+@pytest.mark.disruptive
 def test_the_leader_outlasts_one_ensemble_node_but_not_the_majority(world):
     a, load, store_leader = start_on_three_nodes(world)
     addresses = {pod["status"]["podIP"] for pod in world.ensemble_pods().values()}

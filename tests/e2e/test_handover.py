@@ -5,6 +5,7 @@ import time
 import pytest
 
 from tests.e2e.support import handovers
+from tests.e2e.support.ensembles import settled
 from tests.e2e.support.handovers import candidates, start_load
 from tests.support.waiting import wait_for
 
@@ -73,10 +74,22 @@ def test_a_statefulset_rolls_and_its_own_hooks_still_run(world):
     assert ran == {"app-0", "app-1"}
 
 
+def start_beside_the_ensembles_leader(world):
+    """So that the handover's own writes meet a change of leader in the store."""
+    world.group()
+    apart = {"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {"app": "app"}}}
+    world.workload(affinity={"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}})
+    world.wait_for_members(3)
+    members = candidates(world)
+    node = world.pods.now[settled(world, 3)["leader"]]["spec"]["nodeName"]
+    (neighbour,) = (pod for pod in members if world.pods.now[pod]["spec"]["nodeName"] == node)
+    leader = world.leader()
+    return leader if leader.pod == neighbour else handovers.transfer(world, leader, neighbour)
+
+
 @pytest.mark.costly
 def test_a_drain_fails_nobody_and_a_killed_app_only_its_own_even_with_no_control_plane(world, cluster):
-    first = world.start()
-    candidates(world)
+    first = start_beside_the_ensembles_leader(world)
     load = start_load(world, first)
     leader = handovers.drain(world, first)
     assert load.settled(leader.pod).failures() == []

@@ -12,7 +12,7 @@ from tenure.api.group import Port
 from tenure.controller.certificates import secret_files
 from tests.e2e.support.ensembles import settled, uids
 from tests.e2e.support.release import reinstalling
-from tests.e2e.support.world import HTTP
+from tests.e2e.support.world import HTTP, SERVERS_IMAGE
 from tests.support.waiting import wait_for
 
 pytestmark = [pytest.mark.disruptive, pytest.mark.costly]
@@ -30,19 +30,19 @@ def certificate(world):
     return x509.load_pem_x509_certificate(secret_files(secret)[tls.CERT_FILE])
 
 
-# ZooKeeper runs its own image and keeps its keys, so neither change reaches its servers.
-@pytest.mark.backends("Raft")
 def test_an_upgrade_and_the_renewal_of_every_certificate_fail_no_request_and_end_no_tenure(install, world, cluster):
-    first = world.start(replicas=2)
+    # ZooKeeper's leader restarts too, so it gets the lease that docs/backends.md asks for.
+    first = world.start(replicas=2, leaseDuration="4s" if world.backend == "ZooKeeper" else "2s")
     settled(world, 3)
     nodes, members, original = uids(world.ensemble_pods().values()), list(world.members()), certificate(world)
     load, start = world.load().settled(first.pod), time.time()
 
     # The same image under its full name is a new one to Kubernetes and to the operator.
     repository = f"docker.io/library/{cluster.image.rpartition(':')[0]}"
-    install(f"image.repository={repository}", "certificateLifetime=30s", "log.format=json")
-    settled(world, 3, replacing=nodes)
-    assert all(p["spec"]["containers"][0]["image"].startswith(repository) for p in world.ensemble_pods().values())
+    images = f"image.repository={repository}", f"zookeeper.image=docker.io/library/{SERVERS_IMAGE}"
+    install(*images, "certificateLifetime=30s", "log.format=json")
+    settled(world, 3, replacing=nodes, timeout=240)
+    assert all(p["spec"]["containers"][0]["image"].startswith("docker.io/") for p in world.ensemble_pods().values())
     outdated = world.condition("PodsCurrent", "False", saying="old")["message"]
     assert all(name in outdated for name in members)
 
@@ -65,6 +65,7 @@ def test_an_upgrade_and_the_renewal_of_every_certificate_fail_no_request_and_end
         c["restartCount"] for s in statuses for c in s["containerStatuses"] + s.get("initContainerStatuses", [])
     )
 
-    logs = [*cluster.operator_logs().values(), *map(world.kube.logs, world.ensemble_pods())]
+    our_nodes = world.ensemble_pods() if world.backend == "Raft" else ()  # ZooKeeper keeps its own format
+    logs = [*cluster.operator_logs().values(), *map(world.kube.logs, our_nodes)]
     for log in [*logs, world.kube.logs(newcomer, names.AGENT_CONTAINER)]:
         assert log and all(json.loads(line)["level"] for line in log.splitlines())

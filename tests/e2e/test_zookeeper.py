@@ -28,7 +28,7 @@ exec java -Xmx64m -XX:TieredStopAtLevel=1 -cp /usr/share/java/zookeeper.jar \
 
 @pytest.mark.timeout(600)  # seven JVMs start, four of them one after another
 def test_a_rolling_restart_and_a_lost_volume_end_no_tenure(world):
-    # A long lease, since three JVMs share this machine with other tests. tests.bench.zookeeper tries the default.
+    # A long lease, since three JVMs share this machine with other tests. tests.bench.ensemble tries the default.
     first = world.start(replicas=2, leaseDuration="8s", ensemble={"replicas": 3})
     founded = settled(world, 3)
     load, start = world.load(rate=20).settled(first.pod), time.time()
