@@ -49,7 +49,7 @@ JAVA_FLAGS = (
     "-Dio.netty.eventLoopThreads=16 -Dio.netty.allocator.maxOrder=6 "
     # Or the handshakes of clients that try again take the CPU that an election needs.
     "-Dzookeeper.netty.server.earlyDropSecureConnectionHandshakes=true "
-    f"{_LOG}.showDateTime=true {_LOG}.dateTimeFormat=HH:mm:ss.SSS {_LOG}.defaultLogLevel=warn "
+    f"{_LOG}.showDateTime=true {_LOG}.dateTimeFormat=yyyy-MM-dd_HH:mm:ss.SSS {_LOG}.defaultLogLevel=warn "
     f"{_LOG}.log.org.apache.zookeeper.server.quorum.QuorumPeer=info "
     f"{_LOG}.log.org.apache.zookeeper.server.quorum.Learner=info "
     f"{_LOG}.log.org.apache.zookeeper.server.NettyServerCnxn=error"
