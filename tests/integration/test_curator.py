@@ -2,11 +2,14 @@
 
 import asyncio
 import time
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
 import pytest
+from kazoo.security import OPEN_ACL_UNSAFE, make_acl
 
 from tenure.election.admin import request_transfer
+from tenure.election.records import Presence, decode
+from tenure.store.base import StoreError
 from tenure.store.connect import connect
 from tenure.store.zookeeper_latch import watch_foreign_leader
 from tests.support import zookeeper
@@ -186,6 +189,27 @@ async def test_only_members_that_can_lead_queue_and_none_does_once_the_latch_is_
     fleet.contest.check_promises()
 
 
+async def tells_status(store, name, reason):
+    async def told():
+        with suppress(StoreError):
+            if entry := await store.get(KEYS.member(name)):
+                said = decode(entry.value, Presence).kept_out
+                return reason in said.get("main", "") if reason else not said
+
+    await eventually(told, f"{name} to say {reason!r}", 60, 0.05)
+
+
+async def test_a_member_that_the_latch_does_not_admit_says_so_until_it_does(fleet):
+    with fleet.zk.client() as owner:
+        owner.ensure_path(fleet.latch)
+        owner.set_acls(fleet.latch, [make_acl("world", "anyone", read=True, admin=True)])
+        a = fleet.contest.member("a", fleet.zk.address(fleet.chroot))
+        await tells_status(fleet.store, "a", f"the ACL of {fleet.latch} asks for a credential")
+        owner.set_acls(fleet.latch, OPEN_ACL_UNSAFE)
+    await fleet.contest.leader(a)
+    await tells_status(fleet.store, "a", "")
+
+
 async def test_a_member_stays_out_and_says_why_if_sessions_are_shorter_than_four_leases(tmp_path):
     with zookeeper.ZooKeeperCluster(tmp_path, 1, maxSessionTimeout=6000) as zk, Contest(tmp_path) as contest:
         store = connect(zk.address())
@@ -193,7 +217,9 @@ async def test_a_member_stays_out_and_says_why_if_sessions_are_shorter_than_four
         a = contest.member("a", zk.address())
         said = "ZooKeeper grants sessions of 6s, and a Curator latch needs 8s"
         await eventually(lambda: said in a.log.read_text(), "the reason", 60)
+        await tells_status(store, "a", said)
         assert not a.beliefs
         await write_roster(store, "a", 1.5, "/latch")
         await contest.leader(a)
+        await tells_status(store, "a", "")
         await store.close()

@@ -189,6 +189,18 @@ def test_with_no_leader_the_first_line_says_why_and_what_to_do():
     assert "Check that one runs" in shown(app).splitlines()[0]
 
 
+def test_what_keeps_every_member_out_of_a_latch_is_named_and_one_that_can_queue_is_enough():
+    app, why = group(), "ZooKeeper grants sessions of 40s"
+
+    def said(**kept_out):
+        presences = {f"uid-{name}": Presence(uid="", version="1", kept_out=each) for name, each in kept_out.items()}
+        found = reported(app, [pod(name, app) for name in kept_out], findings=Findings(presences))
+        return condition_of(found, "LeaderElected")
+
+    assert f"no member can lead (a, b: {why})" in said(a={"main": why}, b={"main": why})["message"]
+    assert said(a={"main": why}, b={"cron": why})["reason"] == "Electing"
+
+
 def test_an_ensemble_that_serves_but_cannot_follow_its_spec_says_why():
     conditions = [{"type": "Ready", "status": "True"}, {"type": "Settled", "status": "False", "message": "no room"}]
     line = shown(reported(group()), backend="Raft", serving="2/3", conditions=conditions).splitlines()[1]

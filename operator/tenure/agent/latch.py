@@ -148,6 +148,7 @@ class _Latch:
                 self._guard.own, self._guard.node = self._store, ""
                 # Cancelled in mid-tenure, as in a crash, it leaves the node to time out.
                 await own.session.close(end_session=clock.now() >= self._guard.held_until)
+        self._complain("")
         self._election.store = self._store
         self._election.bar(SOURCE, None)
 
@@ -189,13 +190,13 @@ class _Latch:
 
         guard = self._guard
         queue, mine, usable, guard.session_timeout = await own.session.run(look, DEFAULT_TIMEOUT)
-        unfit = self._membership.barred
+        too_short = ""
         if guard.session_timeout < self._needed_timeout:
-            unfit = (
+            too_short = (
                 f"ZooKeeper grants sessions of {guard.session_timeout:g}s, and a Curator latch needs"
                 f" {self._needed_timeout:g}s: shorten leaseDuration or raise maxSessionTimeout"
             )
-            self._complain(unfit)
+        unfit = too_short or self._membership.barred
         node = f"{path}/{mine[0]}" if usable and not unfit and not guard.released else ""
         first = bool(node) and mine[0] == queue[0]
         if first and not guard.node and await self._meant_for_another(own):
@@ -206,7 +207,7 @@ class _Latch:
         for spare in (f"{path}/{name}" for name in mine if f"{path}/{name}" != node):
             await own.session.run(lambda link: nodes.leave(link, spare), DEFAULT_TIMEOUT)  # noqa: B023
         if first:
-            guard.node, self._complaint = node, ""
+            guard.node = node
             self._election.bar(SOURCE, None)
         elif not node:
             guard.released = False
@@ -215,6 +216,7 @@ class _Latch:
                 name = self._membership.me.name
                 await own.session.run(lambda link: nodes.enter(link, path, self._prefix, name), DEFAULT_TIMEOUT)
                 self.changed.set()
+        self._complain(too_short)
 
     async def _meant_for_another(self, own: ZooKeeperStore) -> bool:
         """A transfer to one member reaches it only if those before it go to the end of the queue, once each."""
@@ -235,6 +237,8 @@ class _Latch:
             await asyncio.sleep(min(left, RETRY))
 
     def _complain(self, reason: str) -> None:
-        if reason != self._complaint and not self._guard.node:
+        reason = "" if self._guard.node else reason
+        if reason and reason != self._complaint:
             log.warning("%s: this member cannot lead: %s", self._election.name, reason)
         self._complaint = reason
+        self._membership.explain(self._election.name, reason)

@@ -31,6 +31,7 @@ class Membership:
         self._joined: set[str] = set()
         self._ever_declared: set[str] = set()
         self._bars: dict[str, str] = {}
+        self._kept_out: dict[str, str] = {}
         self._observers = Observers()
         self._published: Presence | None = None
         self._presence_due = asyncio.Event()
@@ -81,6 +82,11 @@ class Membership:
         else:
             self._bars[source] = reason
         self._changed()
+
+    def explain(self, election: str, reason: str) -> None:
+        """Tells status what keeps this member out of one election, until an empty reason. It bars nothing."""
+        self._kept_out = {name: why for name, why in (self._kept_out | {election: reason}).items() if why}
+        self._presence_due.set()
 
     async def withdraw(self, cause: str) -> None:
         """Never lead again. Returns once every tenure is released or lost."""
@@ -140,7 +146,7 @@ class Membership:
         while True:
             await self._presence_due.wait()
             self._presence_due.clear()
-            presence = Presence(uid=self.me.uid, version=VERSION, barred=self.barred or "")
+            presence = Presence(uid=self.me.uid, version=VERSION, barred=self.barred or "", kept_out=self._kept_out)
             if not self._registered or presence == self._published:
                 continue
             self._published = presence

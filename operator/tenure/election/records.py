@@ -82,6 +82,7 @@ class Presence(Value, frozen=True, kw_only=True):
     uid: str
     version: str  # the agent's release
     barred: str = ""  # why the member cannot lead; empty if it can
+    kept_out: dict[str, str] = {}  # why it cannot queue in a Curator latch, by election
 
 
 class Member(Part, frozen=True, kw_only=True):

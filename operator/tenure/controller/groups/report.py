@@ -204,9 +204,15 @@ def _why_vacant(group: Obj, election: str, members: Sequence[MemberStatus], fact
             f"the group has no pods. Put the label {label} in a pod template, or scale it up. If that is done,"
             " `kubectl get events --field-selector reason=FailedCreate` says why pods are refused."
         )
-    if not any(member.eligible for member in members):
-        reasons = _by_reason({member.name: member.reason or "" for member in members})
-        return "NoEligibleMember", f"no member can lead ({reasons}). Put that right on one of them."
+    presences = facts.findings.presences if facts.findings else {}
+    kept_out = {
+        kinds.name_of(pod): presence.kept_out.get(election)
+        for pod in facts.pods
+        if (presence := presences.get(kinds.uid_of(pod)))
+    }
+    reasons = {member.name: member.reason or kept_out.get(member.name) or "" for member in members}
+    if all(reasons.values()):
+        return "NoEligibleMember", f"no member can lead ({_by_reason(reasons)}). Put that right on one of them."
     if facts.overdue:
         return "EnsembleUnavailable", "the ensemble is not answering. If it lasts, the condition Ready names the cause."
     longest = f"{roster.largest_lease_ms(group) / 1000:g} s, the longest lease that the group has had"
