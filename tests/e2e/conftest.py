@@ -18,6 +18,13 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("backend", only.args if only else BACKENDS[:1] if spared else BACKENDS)
 
 
+def pytest_collection_modifyitems(config, items):
+    """The tests marked `extended` do not fit into CI's time, so they run only when FULL is set."""
+    if not os.environ.get("FULL"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("extended")])
+        items[:] = [item for item in items if not item.get_closest_marker("extended")]
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
