@@ -10,6 +10,7 @@ from typing import Annotated
 import msgspec
 
 from tenure.common import names
+from tenure.common.runner_protocol import RUNNER_VOLUME
 from tenure.election.keys import Keys, check_path
 from tenure.election.records import Health
 
@@ -52,6 +53,9 @@ class Settings:
     memory_limit: int | None = None  # the container's, in bytes
     grace_period: float = 0.0  # seconds from the start of the pod's termination until its app is stopped
     job_secrets: Path = Path(names.JOB_SECRETS)
+    runners: tuple[str, ...] = ()  # the containers that have the runner in front of their command
+    runner_sockets: Path = Path(RUNNER_VOLUME)  # the directory in which the agent listens for them
+    hooks_container: str = ""  # the one of them that holds the app which the hooks are for
 
     def __post_init__(self) -> None:
         ip_address(self.address)

@@ -5,6 +5,7 @@ import logging
 import os
 from contextlib import AsyncExitStack
 from functools import partial
+from typing import TYPE_CHECKING
 
 from tenure.agent.activity import AppActivity
 from tenure.agent.api import routes as api
@@ -21,6 +22,9 @@ from tenure.common import web
 from tenure.election.membership import Membership
 from tenure.election.records import Holder
 from tenure.store.connect import connect
+
+if TYPE_CHECKING:
+    from tenure.agent.commands import ContainerRunner
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +46,12 @@ async def run(settings: Settings, stop: asyncio.Event | None = None, leave: asyn
             forward_port=forwards.getsockname()[1],
         )
         membership = Membership(store, settings.keys, me)
+        runners: dict[str, ContainerRunner] = {}
+        if settings.runners:
+            from tenure.agent import commands
+
+            runners = await stack.enter_async_context(commands.listening(settings.runner_sockets, settings.runners))
+            log.debug("listening for the runners of %s", ", ".join(runners))
         activity = AppActivity()
         checker = Checker(settings, membership, activity)
         leaving = Leaving(membership)

@@ -12,6 +12,7 @@ import click
 from tenure.cli import options
 from tenure.cli.options import setting
 from tenure.common import logs, names
+from tenure.common.runner_protocol import RUNNER_VOLUME
 
 if TYPE_CHECKING:
     from tenure.agent.settings import Settings
@@ -59,6 +60,14 @@ _PORT = click.IntRange(0, 65535)
     type=click.FloatRange(0),
     default=0,
 )
+@setting("--runners", help="The containers that have Tenure's runner, with commas between them.", default="")
+@setting(
+    "--runner-sockets",
+    help="The directory in which to listen for those runners.",
+    type=click.Path(path_type=Path),
+    default=RUNNER_VOLUME,
+)
+@setting("--hooks-container", help="The one of those containers that the group's hooks are for.", default="")
 @setting("--pid-file", help="Where to write the process's ID.", type=click.Path(readable=False, path_type=Path))
 @options.log_format
 @options.log_level
@@ -82,6 +91,7 @@ def command(pid_file: Path | None, log_format: str, log_level: str, **given: Any
             given[name] = parse(given[name])
         except ValueError as error:
             raise click.ClickException(f"--{name.replace('_', '-')}: {error}") from None
+    given["runners"] = tuple(given["runners"].replace(",", " ").split())
     try:
         uvloop.run(_run(settings.Settings(**given), pid_file))
     except (OSError, ValueError) as error:
