@@ -72,6 +72,7 @@ class Record(Value, frozen=True, kw_only=True):
     lease_ms: int
     holder: Holder | None = None  # stays after a release or a close, to say whose tenure ended
     successor: str = ""  # the UID that alone may take a released record, for a short while
+    renewals: int | None = None  # rises with each renewal, which orders early routing; agents of 0.1.0 do not count
     # The rest is for people. No decision rests on it.
     cause: str = ""  # why the last tenure ended: this one if it is released, else the one before
     at_ms: int = 0  # when the record took this state, in Unix time
