@@ -400,7 +400,7 @@ spec:
                           description: 'The path, with a query if you like. Default: /'
                           maxLength: 512
                           type: string
-                          x-kubernetes-validations:
+                          x-kubernetes-validations: &id001
                           - message: path must start with / and hold no spaces; percent-encode the rest
                             rule: self.matches('^/[!-~]*$')
                           default: /
@@ -409,7 +409,7 @@ spec:
                           maxLength: 15
                           pattern: ^([0-9]+-)*[0-9]*[a-z][a-z0-9]*(-[a-z0-9]+)*$
                           x-kubernetes-int-or-string: true
-                          x-kubernetes-validations:
+                          x-kubernetes-validations: &id002
                           - message: must be a number from 1 to 65535 without quotes, or the name of a container port
                             rule: 'type(self) in [int] ? self >= 1 && self <= 65535 : true'
                         httpHeaders:
@@ -421,7 +421,7 @@ spec:
                                 maxLength: 64
                                 pattern: ^[-!#$%&'*+.^_`|~0-9A-Za-z]+$
                                 type: string
-                                x-kubernetes-validations:
+                                x-kubernetes-validations: &id003
                                 - message: 'the agent sets these headers itself: Connection, Content-Length, Idempotency-Key,
                                     Tenure-Token, Transfer-Encoding'
                                   rule: '!self.matches(''(?i)^(Connection|Content-Length|Idempotency-Key|Tenure-Token|Transfer-Encoding)$'')'
@@ -444,27 +444,27 @@ spec:
                                         maxLength: 253
                                         pattern: ^[.]?[-_a-zA-Z0-9][-._a-zA-Z0-9]*$
                                         type: string
-                                    required:
+                                    required: &id004
                                     - name
                                     - key
                                     type: object
                                     description: A key of a Secret. Pods that were made before it was named here must be replaced.
-                                required:
+                                required: &id005
                                 - secretKeyRef
                                 type: object
                                 description: In place of `value`. What it holds appears in no status, store or log.
-                            required:
+                            required: &id006
                             - name
                             type: object
-                            x-kubernetes-validations:
+                            x-kubernetes-validations: &id007
                             - message: a header needs exactly one of value and valueFrom
                               rule: has(self.value) != has(self.valueFrom)
                           maxItems: 8
                           type: array
-                          x-kubernetes-list-map-keys:
+                          x-kubernetes-list-map-keys: &id008
                           - name
                           x-kubernetes-list-type: map
-                      required:
+                      required: &id009
                       - port
                       type: object
                       description: The request that the leader's agent sends to its own app.
@@ -512,6 +512,384 @@ spec:
                 x-kubernetes-list-map-keys:
                 - name
                 x-kubernetes-list-type: map
+              hooks:
+                properties:
+                  container:
+                    maxLength: 63
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                    type: string
+                    description: The container in which commands run. It is needed if the pod has several.
+                  position:
+                    properties:
+                      exec:
+                        properties:
+                          command:
+                            description: The program and its arguments. No shell reads them.
+                            items:
+                              maxLength: 4096
+                              pattern: ^[^\x00]*$
+                              type: string
+                            maxItems: 32
+                            minItems: 1
+                            type: array
+                            x-kubernetes-validations: &id010
+                            - message: command must start with a program
+                              rule: self[0] != ''
+                        required: &id011
+                        - command
+                        type: object
+                        description: A command in the app's container. It succeeds by exiting with 0.
+                      httpPost:
+                        properties:
+                          path:
+                            description: 'The path, with a query if you like. Default: /'
+                            maxLength: 512
+                            type: string
+                            x-kubernetes-validations: *id001
+                            default: /
+                          port:
+                            description: The app's port, by number or by name.
+                            maxLength: 15
+                            pattern: ^([0-9]+-)*[0-9]*[a-z][a-z0-9]*(-[a-z0-9]+)*$
+                            x-kubernetes-int-or-string: true
+                            x-kubernetes-validations: *id002
+                          httpHeaders:
+                            description: Sent with the request. `Host` replaces the pod's address.
+                            items:
+                              properties:
+                                name:
+                                  description: The header's name.
+                                  maxLength: 64
+                                  pattern: ^[-!#$%&'*+.^_`|~0-9A-Za-z]+$
+                                  type: string
+                                  x-kubernetes-validations: *id003
+                                value:
+                                  maxLength: 512
+                                  pattern: ^[^\x00-\x08\x0a-\x1f\x7f]*$
+                                  type: string
+                                  description: Its value.
+                                valueFrom:
+                                  properties:
+                                    secretKeyRef:
+                                      properties:
+                                        name:
+                                          description: The Secret's name, in the same namespace.
+                                          maxLength: 253
+                                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                                          type: string
+                                        key:
+                                          description: The key in it.
+                                          maxLength: 253
+                                          pattern: ^[.]?[-_a-zA-Z0-9][-._a-zA-Z0-9]*$
+                                          type: string
+                                      required: *id004
+                                      type: object
+                                      description: A key of a Secret. Pods that were made before it was named here must be
+                                        replaced.
+                                  required: *id005
+                                  type: object
+                                  description: In place of `value`. What it holds appears in no status, store or log.
+                              required: *id006
+                              type: object
+                              x-kubernetes-validations: *id007
+                            maxItems: 8
+                            type: array
+                            x-kubernetes-list-map-keys: *id008
+                            x-kubernetes-list-type: map
+                        required: *id009
+                        type: object
+                        description: A request to the member's own app. It succeeds with a status from 200 to 299.
+                      timeout:
+                        description: 'How long the hook may take. It has then failed, and a command is killed. Default: 30s'
+                        maxLength: 32
+                        type: string
+                        x-kubernetes-validations: &id012
+                        - message: must be a duration from 100ms to 24h, written like 2s, 1500ms or 1m30s
+                          rule: self.matches('^ *(([0-9]{1,6}([.][0-9]{1,6})?|[.][0-9]{1,6}) ?(ms|s|m|h) *){1,4}$') && duration(self.replace('
+                            ', '')) >= duration('100ms') && duration(self.replace(' ', '')) <= duration('24h')
+                        default: 30s
+                    type: object
+                    x-kubernetes-validations: &id013
+                    - message: a hook needs exactly one of exec and httpPost
+                      rule: has(self.exec) != has(self.httpPost)
+                    description: Prints `EPOCH OFFSET`, or `empty`. With it, the member that holds the newest data leads.
+                  promote:
+                    properties:
+                      exec:
+                        properties:
+                          command:
+                            description: The program and its arguments. No shell reads them.
+                            items:
+                              maxLength: 4096
+                              pattern: ^[^\x00]*$
+                              type: string
+                            maxItems: 32
+                            minItems: 1
+                            type: array
+                            x-kubernetes-validations: *id010
+                        required: *id011
+                        type: object
+                        description: A command in the app's container. It succeeds by exiting with 0.
+                      httpPost:
+                        properties:
+                          path:
+                            description: 'The path, with a query if you like. Default: /'
+                            maxLength: 512
+                            type: string
+                            x-kubernetes-validations: *id001
+                            default: /
+                          port:
+                            description: The app's port, by number or by name.
+                            maxLength: 15
+                            pattern: ^([0-9]+-)*[0-9]*[a-z][a-z0-9]*(-[a-z0-9]+)*$
+                            x-kubernetes-int-or-string: true
+                            x-kubernetes-validations: *id002
+                          httpHeaders:
+                            description: Sent with the request. `Host` replaces the pod's address.
+                            items:
+                              properties:
+                                name:
+                                  description: The header's name.
+                                  maxLength: 64
+                                  pattern: ^[-!#$%&'*+.^_`|~0-9A-Za-z]+$
+                                  type: string
+                                  x-kubernetes-validations: *id003
+                                value:
+                                  maxLength: 512
+                                  pattern: ^[^\x00-\x08\x0a-\x1f\x7f]*$
+                                  type: string
+                                  description: Its value.
+                                valueFrom:
+                                  properties:
+                                    secretKeyRef:
+                                      properties:
+                                        name:
+                                          description: The Secret's name, in the same namespace.
+                                          maxLength: 253
+                                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                                          type: string
+                                        key:
+                                          description: The key in it.
+                                          maxLength: 253
+                                          pattern: ^[.]?[-_a-zA-Z0-9][-._a-zA-Z0-9]*$
+                                          type: string
+                                      required: *id004
+                                      type: object
+                                      description: A key of a Secret. Pods that were made before it was named here must be
+                                        replaced.
+                                  required: *id005
+                                  type: object
+                                  description: In place of `value`. What it holds appears in no status, store or log.
+                              required: *id006
+                              type: object
+                              x-kubernetes-validations: *id007
+                            maxItems: 8
+                            type: array
+                            x-kubernetes-list-map-keys: *id008
+                            x-kubernetes-list-type: map
+                        required: *id009
+                        type: object
+                        description: A request to the member's own app. It succeeds with a status from 200 to 299.
+                      timeout:
+                        description: 'How long the hook may take. It has then failed, and a command is killed. Default: 30s'
+                        maxLength: 32
+                        type: string
+                        x-kubernetes-validations: *id012
+                        default: 30s
+                    type: object
+                    x-kubernetes-validations: *id013
+                    description: Makes the app take writes. It runs before the gate opens.
+                  follow:
+                    properties:
+                      exec:
+                        properties:
+                          command:
+                            description: The program and its arguments. No shell reads them.
+                            items:
+                              maxLength: 4096
+                              pattern: ^[^\x00]*$
+                              type: string
+                            maxItems: 32
+                            minItems: 1
+                            type: array
+                            x-kubernetes-validations: *id010
+                        required: *id011
+                        type: object
+                        description: A command in the app's container. It succeeds by exiting with 0.
+                      httpPost:
+                        properties:
+                          path:
+                            description: 'The path, with a query if you like. Default: /'
+                            maxLength: 512
+                            type: string
+                            x-kubernetes-validations: *id001
+                            default: /
+                          port:
+                            description: The app's port, by number or by name.
+                            maxLength: 15
+                            pattern: ^([0-9]+-)*[0-9]*[a-z][a-z0-9]*(-[a-z0-9]+)*$
+                            x-kubernetes-int-or-string: true
+                            x-kubernetes-validations: *id002
+                          httpHeaders:
+                            description: Sent with the request. `Host` replaces the pod's address.
+                            items:
+                              properties:
+                                name:
+                                  description: The header's name.
+                                  maxLength: 64
+                                  pattern: ^[-!#$%&'*+.^_`|~0-9A-Za-z]+$
+                                  type: string
+                                  x-kubernetes-validations: *id003
+                                value:
+                                  maxLength: 512
+                                  pattern: ^[^\x00-\x08\x0a-\x1f\x7f]*$
+                                  type: string
+                                  description: Its value.
+                                valueFrom:
+                                  properties:
+                                    secretKeyRef:
+                                      properties:
+                                        name:
+                                          description: The Secret's name, in the same namespace.
+                                          maxLength: 253
+                                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                                          type: string
+                                        key:
+                                          description: The key in it.
+                                          maxLength: 253
+                                          pattern: ^[.]?[-_a-zA-Z0-9][-._a-zA-Z0-9]*$
+                                          type: string
+                                      required: *id004
+                                      type: object
+                                      description: A key of a Secret. Pods that were made before it was named here must be
+                                        replaced.
+                                  required: *id005
+                                  type: object
+                                  description: In place of `value`. What it holds appears in no status, store or log.
+                              required: *id006
+                              type: object
+                              x-kubernetes-validations: *id007
+                            maxItems: 8
+                            type: array
+                            x-kubernetes-list-map-keys: *id008
+                            x-kubernetes-list-type: map
+                        required: *id009
+                        type: object
+                        description: A request to the member's own app. It succeeds with a status from 200 to 299.
+                      timeout:
+                        description: 'How long the hook may take. It has then failed, and a command is killed. Default: 30s'
+                        maxLength: 32
+                        type: string
+                        x-kubernetes-validations: *id012
+                        default: 30s
+                    type: object
+                    x-kubernetes-validations: *id013
+                    description: Makes the app replicate from the leader. It runs on the other members, once the leader serves.
+                  demote:
+                    properties:
+                      exec:
+                        properties:
+                          command:
+                            description: The program and its arguments. No shell reads them.
+                            items:
+                              maxLength: 4096
+                              pattern: ^[^\x00]*$
+                              type: string
+                            maxItems: 32
+                            minItems: 1
+                            type: array
+                            x-kubernetes-validations: *id010
+                        required: *id011
+                        type: object
+                        description: A command in the app's container. It succeeds by exiting with 0.
+                      httpPost:
+                        properties:
+                          path:
+                            description: 'The path, with a query if you like. Default: /'
+                            maxLength: 512
+                            type: string
+                            x-kubernetes-validations: *id001
+                            default: /
+                          port:
+                            description: The app's port, by number or by name.
+                            maxLength: 15
+                            pattern: ^([0-9]+-)*[0-9]*[a-z][a-z0-9]*(-[a-z0-9]+)*$
+                            x-kubernetes-int-or-string: true
+                            x-kubernetes-validations: *id002
+                          httpHeaders:
+                            description: Sent with the request. `Host` replaces the pod's address.
+                            items:
+                              properties:
+                                name:
+                                  description: The header's name.
+                                  maxLength: 64
+                                  pattern: ^[-!#$%&'*+.^_`|~0-9A-Za-z]+$
+                                  type: string
+                                  x-kubernetes-validations: *id003
+                                value:
+                                  maxLength: 512
+                                  pattern: ^[^\x00-\x08\x0a-\x1f\x7f]*$
+                                  type: string
+                                  description: Its value.
+                                valueFrom:
+                                  properties:
+                                    secretKeyRef:
+                                      properties:
+                                        name:
+                                          description: The Secret's name, in the same namespace.
+                                          maxLength: 253
+                                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                                          type: string
+                                        key:
+                                          description: The key in it.
+                                          maxLength: 253
+                                          pattern: ^[.]?[-_a-zA-Z0-9][-._a-zA-Z0-9]*$
+                                          type: string
+                                      required: *id004
+                                      type: object
+                                      description: A key of a Secret. Pods that were made before it was named here must be
+                                        replaced.
+                                  required: *id005
+                                  type: object
+                                  description: In place of `value`. What it holds appears in no status, store or log.
+                              required: *id006
+                              type: object
+                              x-kubernetes-validations: *id007
+                            maxItems: 8
+                            type: array
+                            x-kubernetes-list-map-keys: *id008
+                            x-kubernetes-list-type: map
+                        required: *id009
+                        type: object
+                        description: A request to the member's own app. It succeeds with a status from 200 to 299.
+                      timeout:
+                        description: 'How long the hook may take. It has then failed, and a command is killed. Default: 30s'
+                        maxLength: 32
+                        type: string
+                        x-kubernetes-validations: *id012
+                        default: 30s
+                    type: object
+                    x-kubernetes-validations: *id013
+                    description: Makes the app stop taking writes. It runs after the gate has shut, and when an agent starts.
+                type: object
+                x-kubernetes-validations:
+                - message: hooks needs at least one of position, promote, follow and demote
+                  rule: has(self.position) || has(self.promote) || has(self.follow) || has(self.demote)
+                description: What tells an app that keeps data to lead or to follow, in the election `main`. Pods that were
+                  made before hooks were added cannot lead.
+              replication:
+                properties:
+                  copies:
+                    description: 'How many members hold each write that the app acknowledges, the leader included. No member
+                      leads until enough of them have answered to show that it has every such write. It needs a StatefulSet
+                      with `podManagementPolicy: Parallel`.'
+                    maximum: 9
+                    minimum: 1
+                    type: integer
+                required:
+                - copies
+                type: object
+                description: How the app replicates. With it, no acknowledged write is lost at a change of leader.
               ensemble:
                 description: The group's own Ensemble, named like it. By default three Raft nodes.
                 properties:
@@ -565,7 +943,7 @@ spec:
                         maxProperties: 8
                         type: object
                         description: 'What the scheduler reserves, such as `cpu: 50m`.'
-                        x-kubernetes-validations: &id002
+                        x-kubernetes-validations: &id015
                         - message: a resource must be cpu, memory, ephemeral-storage, hugepages-SIZE or DOMAIN/NAME
                           rule: self.all(k, k in ['cpu', 'memory', 'ephemeral-storage'] || k.startsWith('hugepages-') || k.contains('/'))
                       limits:
@@ -576,7 +954,7 @@ spec:
                         maxProperties: 8
                         type: object
                         description: 'The most that the container may use, such as `memory: 256Mi`.'
-                        x-kubernetes-validations: &id003
+                        x-kubernetes-validations: &id016
                         - message: a resource must be cpu, memory, ephemeral-storage, hugepages-SIZE or DOMAIN/NAME
                           rule: self.all(k, k in ['cpu', 'memory', 'ephemeral-storage'] || k.startsWith('hugepages-') || k.contains('/'))
                     type: object
@@ -641,7 +1019,7 @@ spec:
                             maxLength: 253
                             pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                             type: string
-                        required: &id001
+                        required: &id014
                         - name
                         type: object
                         description: A Secret with a digest credential, TLS files or both.
@@ -671,7 +1049,7 @@ spec:
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     type: string
-                required: *id001
+                required: *id014
                 type: object
                 description: An Ensemble to share, in place of the group's own. It cannot be changed, added or removed.
               service:
@@ -762,7 +1140,7 @@ spec:
                   message: 'two ipFamilies must differ, and need ipFamilyPolicy: PreferDualStack or RequireDualStack'
                   rule: '!has(self.ipFamilies) || size(self.ipFamilies) < 2 || self.ipFamilies[0] != self.ipFamilies[1] &&
                     has(self.ipFamilyPolicy) && self.ipFamilyPolicy != ''SingleStack'''
-                default: &id004
+                default: &id017
                   type: ClusterIP
               agent:
                 properties:
@@ -776,7 +1154,7 @@ spec:
                         maxProperties: 8
                         type: object
                         description: 'What the scheduler reserves, such as `cpu: 50m`.'
-                        x-kubernetes-validations: *id002
+                        x-kubernetes-validations: *id015
                       limits:
                         additionalProperties:
                           minimum: 0
@@ -785,7 +1163,7 @@ spec:
                         maxProperties: 8
                         type: object
                         description: 'The most that the container may use, such as `memory: 256Mi`.'
-                        x-kubernetes-validations: *id003
+                        x-kubernetes-validations: *id016
                     type: object
                     description: The agent's resources, in place of the defaults.
                   port:
@@ -799,7 +1177,7 @@ spec:
                     default: 4040
                 type: object
                 description: Settings for the injected container. They apply to new pods.
-                default: &id005
+                default: &id018
                   port: 4040
               networkPolicy:
                 description: 'Make a NetworkPolicy that admits traffic to the members only at their gates and the agent''s
@@ -894,11 +1272,18 @@ spec:
             - fieldPath: .networkPolicy
               message: 'networkPolicy needs gate: Proxy'
               rule: '!self.networkPolicy || self.gate != ''None'''
+            - fieldPath: .replication
+              message: 'replication.copies needs gate: Proxy, since only the gate keeps a former leader from acknowledging
+                writes'
+              rule: '!has(self.replication) || self.gate != ''None'''
+            - fieldPath: .replication
+              message: replication.copies needs hooks.position, which says how much of the data a member holds
+              rule: '!has(self.replication) || has(self.hooks) && has(self.hooks.position)'
             default:
               gate: Proxy
               drainTimeout: 2s
-              service: *id004
-              agent: *id005
+              service: *id017
+              agent: *id018
               networkPolicy: false
           status:
             properties:
@@ -1064,7 +1449,7 @@ spec:
                         result:
                           type: string
                           description: Its result, or that of its last try.
-                      required: &id006
+                      required: &id019
                       - scheduledTime
                       type: object
                       description: The run under way. It has a `result` if it has timed out and the app still works on it.
@@ -1091,7 +1476,7 @@ spec:
                         result:
                           type: string
                           description: Its result, or that of its last try.
-                      required: *id006
+                      required: *id019
                       type: object
                       description: A run that was asked for by hand, until it has ended.
                     lastTriggered:
@@ -1117,7 +1502,7 @@ spec:
                         result:
                           type: string
                           description: Its result, or that of its last try.
-                      required: *id006
+                      required: *id019
                       type: object
                       description: The last such run that has ended.
                     lastFailure:
@@ -1143,7 +1528,7 @@ spec:
                         result:
                           type: string
                           description: Its result, or that of its last try.
-                      required: *id006
+                      required: *id019
                       type: object
                       description: The last run that failed. A later success does not replace it.
                     results:
@@ -1170,7 +1555,7 @@ spec:
                           result:
                             type: string
                             description: Its result, or that of its last try.
-                        required: *id006
+                        required: *id019
                         type: object
                       type: array
                       description: The last ten runs, newest first.

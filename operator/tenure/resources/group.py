@@ -11,6 +11,7 @@ from tenure.election.records import Declared, Roster
 from tenure.resources.ensemble import TWO_STORES, EnsembleSpec
 from tenure.resources.fields import ElectionName, Model, Reference, Resources, duration, keyed_by, rule, rules
 from tenure.resources.health import HealthSpec
+from tenure.resources.hooks import REPLICATION_RULES, HooksSpec, ReplicationSpec
 from tenure.resources.jobs import JobSpec
 from tenure.resources.ports import PortSpec, ServiceSpec, gate_number_in_cel, with_distinct_gates
 
@@ -132,6 +133,7 @@ _RULES = rules(
         "elections",
     ),
     rule("!self.networkPolicy || self.gate != 'None'", "networkPolicy needs gate: Proxy", "networkPolicy"),
+    *REPLICATION_RULES,
 )
 
 
@@ -154,6 +156,11 @@ class GroupSpec(Model):
     """More elections among the same members. `main` always exists."""
     jobs: list[JobSpec] = Field(default=[], max_length=32, json_schema_extra=keyed_by("name"))
     """Requests that are sent to the leader's own app on a schedule."""
+    hooks: HooksSpec | None = None
+    """What tells an app that keeps data to lead or to follow, in the election `main`. Pods that were made before hooks
+    were added cannot lead."""
+    replication: ReplicationSpec | None = None
+    """How the app replicates. With it, no acknowledged write is lost at a change of leader."""
     ensemble: EnsembleSpec | None = None
     """The group's own Ensemble, named like it. By default three Raft nodes."""
     ensemble_ref: Reference | None = None
