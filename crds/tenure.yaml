@@ -890,6 +890,35 @@ spec:
                 - copies
                 type: object
                 description: How the app replicates. With it, no acknowledged write is lost at a change of leader.
+              paused:
+                description: 'Stops automatic changes of leader, for maintenance. A transfer and a terminating pod still hand
+                  over. Default: false'
+                type: boolean
+                default: false
+              placement:
+                properties:
+                  preferNodes:
+                    additionalProperties:
+                      maxLength: 63
+                      pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$
+                      type: string
+                    description: Among members of one priority, those on a Node with all these labels are preferred. The others
+                      can still lead.
+                    maxProperties: 8
+                    type: object
+                    x-kubernetes-validations:
+                    - message: each key must be the name of a Node's label, such as topology.kubernetes.io/zone
+                      rule: self.all(k, k.matches('^([a-z0-9][-a-z0-9.]*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$'))
+                  rebalanceAfter:
+                    maxLength: 32
+                    type: string
+                    description: Hand over to a member that has been better than the leader for this long. By default never.
+                    x-kubernetes-validations:
+                    - message: must be a duration from 1s to 24h, written like 2s, 1500ms or 1m30s
+                      rule: self.matches('^ *(([0-9]{1,6}([.][0-9]{1,6})?|[.][0-9]{1,6}) ?(ms|s|m|h) *){1,4}$') && duration(self.replace('
+                        ', '')) >= duration('1s') && duration(self.replace(' ', '')) <= duration('24h')
+                type: object
+                description: Where leaders should sit, and whether they are moved there.
               ensemble:
                 description: The group's own Ensemble, named like it. By default three Raft nodes.
                 properties:
@@ -1282,6 +1311,7 @@ spec:
             default:
               gate: Proxy
               drainTimeout: 2s
+              paused: false
               service: *id017
               agent: *id018
               networkPolicy: false

@@ -2,6 +2,7 @@
 
     <namespace>/<group>/<group UID>/
         roster                          written by the operator alone
+        rebalancing                     the operator's recent moves of elections
         members/<pod name>              whether that member can lead, and why not
         elections/<path>/@record        the lease
         elections/<path>/@tenure        a copy of the record that renewals leave alone
@@ -64,6 +65,10 @@ class Keys:
     @property
     def roster(self) -> str:
         return f"{self.prefix}roster"
+
+    @property
+    def rebalancing(self) -> str:
+        return f"{self.prefix}rebalancing"
 
     @property
     def members(self) -> str:

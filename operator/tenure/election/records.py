@@ -73,6 +73,7 @@ class Record(Value, frozen=True, kw_only=True):
     holder: Holder | None = None  # stays after a release or a close, to say whose tenure ended
     successor: str = ""  # the UID that alone may take a released record, for a short while
     renewals: int | None = None  # rises with each renewal, which orders early routing; agents of 0.1.0 do not count
+    reserved: bool = False  # released during a pause, and not to hand over: it stays with the holder's name
     # The rest is for people. No decision rests on it.
     cause: str = ""  # why the last tenure ended: this one if it is released, else the one before
     at_ms: int = 0  # when the record took this state, in Unix time
@@ -93,6 +94,10 @@ class Presence(Value, frozen=True, kw_only=True):
     ineligible: str = msgspec.field(default="", name="barred")  # why the member cannot lead; empty if it can
     kept_out: dict[str, str] = {}  # why it cannot queue in a Curator latch, by election
     closed_ports: dict[str, str] = {}  # a sentence for each of the group's ports on which the app does not listen
+    paused: bool | None = None  # as its roster says; None from an agent of 0.1.0, which cannot pause
+    # These two are given only while the roster says `rebalances`.
+    able_since_ms: int = 0  # when `ineligible` last became empty; it shows a failure that came between two polls
+    joined: tuple[int, ...] = ()  # the run-time elections that it takes part in, by `candidacy.election_digest`
 
 
 class Member(Part, frozen=True, kw_only=True):
@@ -102,6 +107,7 @@ class Member(Part, frozen=True, kw_only=True):
     name: str
     address: str = ""
     priority: int = DEFAULT_PRIORITY
+    preferred: bool = False  # its Node has the labels of `spec.placement.preferNodes`
     terminating: bool = False
     grace_period_ms: int | None = None  # that its deletion was given
     containers_running: bool = True  # the app's, as the kubelet last reported
@@ -180,6 +186,8 @@ class Roster(Value, frozen=True, kw_only=True):
     lease_mark: str = ""  # stays the same for as long as `lease_ms` does; see `largest_lease.py`
     token_floor: int = 0  # a record that is made anew starts from here at least
     closed: bool = False  # the group is being deleted; never undone
+    paused: bool = False  # the leader does not change by itself
+    rebalances: bool = False  # the operator moves elections to better members
     drain_timeout_ms: int = 2000
     health: Health | None = None
     probed_container: str = ""  # whose readiness probe is the health check, in place of `health`

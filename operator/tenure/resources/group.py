@@ -13,6 +13,7 @@ from tenure.resources.fields import ElectionName, Model, Reference, Resources, d
 from tenure.resources.health import HealthSpec
 from tenure.resources.hooks import REPLICATION_RULES, HooksSpec, ReplicationSpec
 from tenure.resources.jobs import JobSpec
+from tenure.resources.placement import PlacementSpec
 from tenure.resources.ports import PortSpec, ServiceSpec, gate_number_in_cel, with_distinct_gates
 
 
@@ -161,6 +162,10 @@ class GroupSpec(Model):
     were added cannot lead."""
     replication: ReplicationSpec | None = None
     """How the app replicates. With it, no acknowledged write is lost at a change of leader."""
+    paused: bool = False
+    """Stops automatic changes of leader, for maintenance. A transfer and a terminating pod still hand over."""
+    placement: PlacementSpec | None = None
+    """Where leaders should sit, and whether they are moved there."""
     ensemble: EnsembleSpec | None = None
     """The group's own Ensemble, named like it. By default three Raft nodes."""
     ensemble_ref: Reference | None = None
@@ -192,6 +197,8 @@ class GroupSpec(Model):
         ungated = self.ports if self.gate == "None" else []
         return replace(
             roster,
+            paused=self.paused,
+            rebalances=bool(self.placement and self.placement.rebalance_after),
             drain_timeout_ms=millis(self.drain_timeout),
             health=self.health.record() if self.health else None,
             probed_container=self.probed_container,
