@@ -101,6 +101,7 @@ class _Claim:
     confirmed: bool = False  # by a write that succeeded in time
     phase: Phase = Phase.PROMOTING
     lapsing: bool = False  # is renewed no more
+    renewals: int = 0  # that were sent, since one whose reply is lost may have committed
 
 
 class Lease:
@@ -355,6 +356,7 @@ class Lease:
             token=max(last.token, self._last_seen_token, self._last_spent_token) + 1,
             lease_ms=self._lease_after(last.lease_ms) if last.holder else self.terms.lease_ms,
             holder=self.me,
+            renewals=0,
             cause=cause,
             at_ms=unix_ms,
             gap_ms=gap_ms,
@@ -370,8 +372,9 @@ class Lease:
         if self.promised_until() > now + hold_time(lease_ms):
             lease_ms = max(lease_ms, claim.record.lease_ms)
         claim.deadline = min(claim.deadline, now + hold_time(lease_ms))
-        record, checks_roster = replace(claim.record, lease_ms=lease_ms), lease_ms > claim.stored_lease_ms
-        return Write(Purpose.RENEW, record, claim.version, now, self._timeout(now), checks_roster)
+        claim.renewals += 1
+        record = replace(claim.record, lease_ms=lease_ms, renewals=claim.renewals)
+        return Write(Purpose.RENEW, record, claim.version, now, self._timeout(now), lease_ms > claim.stored_lease_ms)
 
     def _lease_after(self, stored_ms: int) -> int:
         """A member whose roster is stale cannot lengthen the lease, and must still be able to lead."""
