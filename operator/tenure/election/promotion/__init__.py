@@ -1,0 +1,1 @@
+"""Promotion: which member's copy of the data may lead, and when each member runs which hook."""
