@@ -7,6 +7,8 @@
         elections/<path>/@record        the lease
         elections/<path>/@tenure        a copy of the record that renewals leave alone
         elections/<path>/@transfer      a request to end one tenure
+        promotion/state                 who has served, and who may hold acknowledged writes
+        promotion/reports/<pod name>    that member's position, and whom it follows
         data/<name>                     the application's; data/@count is how many there are
         jobs/<name>                     checkpoints
         jobs/<name>@trigger             a request to run that job now, until its leader takes it
@@ -81,6 +83,21 @@ class Keys:
     @property
     def jobs(self) -> str:
         return f"{self.prefix}jobs/"
+
+    @property
+    def promotion(self) -> str:
+        return f"{self.prefix}promotion/"
+
+    @property
+    def promotion_state(self) -> str:
+        return f"{self.promotion}state"
+
+    @property
+    def reports(self) -> str:
+        return f"{self.promotion}reports/"
+
+    def report(self, name: str) -> str:
+        return self.reports + _escape(name)
 
     @property
     def data_count(self) -> str:

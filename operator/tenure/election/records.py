@@ -115,6 +115,7 @@ class Member(Part, frozen=True, kw_only=True):
     probe_ready: bool = False  # the kubelet reports the roster's `probed_container` as ready
     lacks_probed_container: bool = False  # it then has the default health check
     outdated: bool = False  # a rollout has yet to replace it
+    lacks_hooks: bool = False  # its pod was made without the group's hooks. Its priority is then 0, for older agents.
 
 
 class HttpCheck(Part, frozen=True, kw_only=True):
@@ -177,6 +178,37 @@ class Job(Part, frozen=True, kw_only=True):
         return self.hidden_election or self.election
 
 
+class Hook(Part, frozen=True, kw_only=True):
+    """A command to run in the hooks' container, or else a POST to the member's app."""
+
+    command: tuple[str, ...] = ()
+    path: str = "/"
+    port: int | str = 0  # a number, or the name of a container port
+    timeout_ms: int = 30_000
+
+
+class Hooks(Part, frozen=True, kw_only=True, omit_defaults=True):
+    """`spec.hooks` and `spec.replication`. It is false if the group has no hook."""
+
+    container: str = ""
+    position: Hook | None = None
+    promote: Hook | None = None
+    follow: Hook | None = None
+    demote: Hook | None = None
+    copies: int = 0  # 0 is not set
+    # Every name that may hold acknowledged writes, from status. Agents start from these if the store has lost its own.
+    keepers: tuple[str, ...] = ()
+    forgotten: tuple[str, ...] = ()  # names whose pods, a person says, are gone for good
+
+    def __bool__(self) -> bool:
+        return any((self.position, self.promote, self.follow, self.demote))
+
+    @property
+    def promotion_ms(self) -> int:
+        """How long a new holder's own hooks may take before it serves."""
+        return sum(hook.timeout_ms for hook in (self.position, self.promote) if hook)
+
+
 class Roster(Value, frozen=True, kw_only=True):
     """The group's members and settings, which the operator copies into the store for the agents."""
 
@@ -194,6 +226,7 @@ class Roster(Value, frozen=True, kw_only=True):
     ungated_ports: dict[str, int | str] = {}  # with `gate: None`, the app's TCP ports by the group's names for them
     elections: tuple[Declared, ...] = (Declared(name=DEFAULT_ELECTION),)
     jobs: tuple[Job, ...] = ()
+    hooks: Hooks | None = None  # None from an operator that knows no hooks; agents then keep those that they have
 
     def member(self, uid: str) -> Member | None:
         return next((member for member in self.members if member.uid == uid), None)
