@@ -1,8 +1,8 @@
 """Who may lead an election, in which order, and why not. Pure: the agent, the operator and the status all ask here.
 
 A member may lead unless the roster or its own agent objects. Those that may are ranked by readiness, then priority,
-then revision. Readiness only ranks, since some apps are ready only while they lead. The order is a preference: the
-lease is safe whoever campaigns first.
+then preferred node, then revision. Readiness only ranks, since some apps are ready only while they lead. The order is a
+preference: the lease is safe whoever campaigns first.
 """
 
 from collections.abc import Iterable, Mapping
@@ -31,20 +31,37 @@ class Candidacy:
     rank: int | None = None  # 0 is the most preferred; None if it may not lead
     reason: str = ""  # why it may not lead
     planned: bool = field(default=False, compare=False)  # every objection to it is one of PLANNED
+    leaving: str = field(default="", compare=False)  # the first objection that is one of PLANNED
+    excused: bool = field(default=False, compare=False)  # only its health is against it, and the group is paused
 
     @property
     def may_lead(self) -> bool:
         return self.rank is not None
 
+    @property
+    def may_stay(self) -> bool:
+        """Whether it may keep a tenure that it has."""
+        return self.may_lead or self.excused
+
 
 def assess(
-    roster: Roster | None, uid: str, election: str = DEFAULT_ELECTION, objections: Iterable[str] = ()
+    roster: Roster | None,
+    uid: str,
+    election: str = DEFAULT_ELECTION,
+    objections: Iterable[str] = (),
+    unhealthy: str = "",
 ) -> Candidacy:
-    """`objections` are the reasons that only the member's agent knows, such as a failed health check."""
+    """`objections` are the reasons that only the member's agent knows. `unhealthy` is the health check's among them."""
     own = list(filter(None, objections))
     reason = objection(roster, uid, own)
     if reason or roster is None:
-        return Candidacy(reason=reason, planned=all(each in PLANNED for each in (reason, *own)))
+        reasons = reason, *own
+        return Candidacy(
+            reason=reason,
+            planned=all(each in PLANNED for each in reasons),
+            leaving=next((each for each in reasons if each in PLANNED), ""),
+            excused=roster is not None and roster.paused and set(reasons) == {unhealthy},
+        )
     return Candidacy(rank=[member.uid for member in ranked(roster, election)].index(uid))
 
 
@@ -68,7 +85,25 @@ def objection(roster: Roster | None, uid: str, objections: Iterable[str] = ()) -
 def ranked(roster: Roster, election: str, without: str = "") -> list[Member]:
     """The members that the roster lets lead, best first. The hash spreads a group's elections over its members."""
     able = [member for member in roster.members if member.uid != without and not _roster_objection(roster, member)]
-    return sorted(able, key=lambda m: (not m.ready, -m.priority, m.outdated, crc32(f"{m.uid}/{election}".encode())))
+    return sorted(
+        able,
+        key=lambda m: (not m.ready, -m.priority, not m.preferred, m.outdated, crc32(f"{m.uid}/{election}".encode())),
+    )
+
+
+def preference(member: Member) -> tuple[int, bool]:
+    """How much the user wants this member to lead. A greater value is preferred."""
+    return member.priority, member.preferred
+
+
+def election_digest(name: str) -> int:
+    """Stands for an election in a presence, where 256 long names would take too much room."""
+    return crc32(name.encode())
+
+
+def reserves_lead(roster: Roster, election: str) -> bool:
+    """Whether a pause keeps the election for its last leader. In a Curator latch the queue decides who is next."""
+    return roster.paused and not any(each.name == election and each.curator_latch for each in roster.elections)
 
 
 def campaign_delay(roster: Roster, election: str, uid: str, last_holder: str) -> float:
@@ -78,8 +113,8 @@ def campaign_delay(roster: Roster, election: str, uid: str, last_holder: str) ->
     if rank is None:
         return 0.0
     me = order[rank]
-    before = [member.priority for member in order[:rank] if member.ready == me.ready]
-    higher, tied = len(set(before) - {me.priority}), before.count(me.priority)
+    before = [preference(member) for member in order[:rank] if member.ready == me.ready]
+    higher, tied = len(set(before) - {preference(me)}), before.count(preference(me))
     delay = PRIORITY_STEP * min(higher, MAX_PRIORITY_STEPS) + TIE_STEP * min(tied, MAX_TIE_STEPS)
     return delay + (UNREADY_DELAY if order[0].ready and not me.ready else 0.0)
 

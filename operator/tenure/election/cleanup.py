@@ -42,7 +42,7 @@ async def remove_abandoned(
 
     `records` has each election's record and version. Declared elections stay, and so do those in `keep`.
     """
-    if roster.closed:
+    if roster.closed or roster.paused:  # during a pause a record says for whom its election is reserved
         return []
     kept = {*keep, *(declared.name for declared in roster.elections)}
     abandoned = (

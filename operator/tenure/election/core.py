@@ -16,6 +16,9 @@ may have landed is never asked for twice, so "that tenure has ended" stays true 
 A promise is an answer given to the application: "you lead until then". None outlasts the deadline.
 A release lets the next member start at once, so it waits for the promises, as does a shorter lease.
 
+During a pause the record is reserved for the name of its last holder, unless that holder handed over or a transfer
+names its token. A reservation only keeps challengers out. Whoever is let in still waits as above.
+
 The caller feeds in what it learns (`observe`, `on_read`, `on_write`), sends the one request that `poll`
 returns, and polls again after each input and at `wake_at`.
 """
@@ -29,7 +32,7 @@ from msgspec.structs import replace
 
 from tenure.common.backoff import backoff
 from tenure.election.phase import ElectionSnapshot, Phase
-from tenure.election.records import DEFAULT_LEASE_MS, Holder, Record, State
+from tenure.election.records import DEFAULT_LEASE_MS, Holder, Record, State, Transfer
 from tenure.store.base import DEFAULT_TIMEOUT, Committed, Conflict, Outcome
 
 DRIFT_FACTOR = 0.8  # the share of a lease that its holder uses, since clocks run at different speeds
@@ -39,6 +42,7 @@ RETAKE_DELAY = 0.3  # how much longer than the others a member waits to take bac
 MAX_TIMEOUT = 10.0
 FIRST_RETRY, HOLDER_RETRY, CHALLENGER_RETRY = 0.01, 0.05, 0.25
 EXPIRED = "the lease ran out"
+TRANSFERRED = "a transfer was requested"
 
 
 def hold_time(lease_ms: int) -> float:
@@ -57,6 +61,8 @@ class Terms:
     token_floor: int = 0
     delay: float = 0.0  # before campaigning, so that the preferred challenger writes first
     terminating: frozenset[str] = frozenset()  # members' UIDs; nobody waits for one of these as the successor
+    paused: bool = False  # the record is reserved for its last holder's name
+    leaving: str = ""  # why this member is asked to give way, which it does even during a pause
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,6 +116,7 @@ class Lease:
     def __init__(self, me: Holder) -> None:
         self.me = me
         self.terms = Terms()
+        self.transfer: Transfer | None = None  # the last request; it matters only during a pause
         self.seen: Seen | None = None
         self._seen_at = math.inf
         self._missing = False
@@ -118,6 +125,9 @@ class Lease:
         self._last_spent_token = 0
         self._promises: dict[Hashable, float] = {}
         self._release_note: tuple[str, str] | None = None  # cause and successor, for the release
+        self._incumbent = False  # the last claim has served, or took over from a holder of this name
+        self._kept_out = False  # by a reservation, at the last poll
+        self._let_in_at = -math.inf
         self._in_flight = False
         self._must_read = False
         self._roster_doubted = False  # the last write checked the roster and failed
@@ -144,8 +154,18 @@ class Lease:
     @property
     def releasing(self) -> bool:
         """Whether this process has stopped leading, and has yet to release the record that names it."""
+        if self._claim or self.seen is None:
+            return False
         unwanted = self._release_note is not None or not self.terms.candidate
-        return unwanted and self._claim is None and self.seen is not None and self._is_mine(self.seen.record)
+        return (unwanted and self._is_mine(self.seen.record)) or self._must_unreserve(self.seen.record)
+
+    @property
+    def pinned(self) -> bool:
+        """Whether a pause keeps the lead with this member, so that a release would only bring it back.
+
+        A member that was handed the record and has not served yet can still pass it on.
+        """
+        return self.terms.paused and self._incumbent and not self.terms.leaving
 
     def leader(self, now: float) -> Record | None:
         """Who leads, as far as this member knows. Good for finding the leader, not for being it."""
@@ -191,6 +211,7 @@ class Lease:
         """Moves the tenure of `token` to `phase`. The lease is renewed in every phase."""
         if self._claim and self._claim.record.token == token:
             self._claim.phase = phase
+            self._incumbent |= phase is Phase.SERVING
 
     def intend_release(self, cause: str, successor: str = "") -> None:
         """Once the claim has ended, by `stop` or by lapsing, the record is released and not acquired again."""
@@ -264,6 +285,9 @@ class Lease:
         claim = self._claim
         if claim and (now >= claim.deadline or not (claim.confirmed or self.terms.candidate)):
             self._claim = claim = None
+        was_kept_out, self._kept_out = self._kept_out, bool(self.seen and self._is_kept_out(self.seen.record))
+        if was_kept_out and not self._kept_out:
+            self._let_in_at = now
         if now < self._next_request_at():
             return None
         self._in_flight = True
@@ -291,9 +315,13 @@ class Lease:
             return self._renew_at(self._claim)
         if self.seen is None:
             return -math.inf if self._missing and self.terms.enrolled else math.inf
-        if self._is_mine(self.seen.record):
+        record = self.seen.record
+        if self._is_mine(record) or self._must_unreserve(record):
             return self.promised_until()
-        return max(self._open_at(self.seen.record), self.promised_until()) if self.terms.candidate else math.inf
+        if not self.terms.candidate or self._is_kept_out(record):
+            return math.inf
+        # The end of a reservation lets every challenger in at once, so their order applies again from then.
+        return max(self._open_at(record), self.promised_until(), self._let_in_at + self.terms.delay)
 
     def _renew_at(self, claim: _Claim) -> float:
         if claim.lapsing:
@@ -362,7 +390,7 @@ class Lease:
             gap_ms=gap_ms,
         )
         self._claim = _Claim(record, now + hold_time(record.lease_ms), last.lease_ms)
-        self._release_note = None
+        self._release_note, self._incumbent = None, _reserved_for(last) == self.me.name
         checks_roster = last.holder is None or record.lease_ms > last.lease_ms
         return Write(Purpose.ACQUIRE, record, seen.version, now, self._timeout(now), checks_roster)
 
@@ -382,7 +410,15 @@ class Lease:
 
     def _release(self, now: float, unix_ms: int, seen: Seen) -> Write:
         cause, successor = self._release_note or ("the member could no longer lead", "")
-        record = replace(seen.record, state=State.RELEASED, successor=successor, cause=cause, at_ms=unix_ms)
+        reserved = self.pinned and cause != TRANSFERRED
+        record = replace(
+            seen.record,
+            state=State.RELEASED,
+            successor="" if reserved else successor,
+            reserved=reserved,
+            cause=self.terms.leaving if seen.record.reserved else cause,
+            at_ms=unix_ms,
+        )
         return Write(Purpose.RELEASE, record, seen.version, now, self._timeout(now))
 
     # What the record says
@@ -400,8 +436,23 @@ class Lease:
         # The holder includes the nonce, so a restarted agent waits out its predecessor like anyone else.
         return record.state is State.HELD and record.holder == self.me
 
+    def _is_kept_out(self, record: Record) -> bool:
+        if not self.terms.paused or _reserved_for(record) in (None, self.me.name):
+            return False
+        return not (self.transfer and self.transfer.token == record.token and self.transfer.to in ("", self.me.uid))
+
+    def _must_unreserve(self, record: Record) -> bool:
+        # A pod's app gets SIGTERM first, and may end the tenure before the agent hears that the pod is terminating.
+        own = record.state is State.RELEASED and record.holder is not None and record.holder.uid == self.me.uid
+        return own and record.reserved and self.terms.paused and bool(self.terms.leaving)
+
     def _is_claimed(self, record: Record) -> bool:
         return self._claim is not None and self._is_mine(record) and record.token == self._claim.record.token
+
+
+def _reserved_for(record: Record) -> str | None:
+    """The name of the only pod that may take the record during a pause."""
+    return record.holder.name if record.holder and (record.state is State.HELD or record.reserved) else None
 
 
 def _progress(record: Record) -> tuple[int, bool, bool]:
