@@ -32,6 +32,10 @@ class Refused(StoreError):
     """The request broke a limit or the credential does not allow it. Nothing was written."""
 
 
+class QuotaExceeded(Refused):
+    """The group has used up its share of the store. Deleting something, or asking less often, helps."""
+
+
 @dataclass(frozen=True, slots=True)
 class Entry:
     key: str
