@@ -9,9 +9,9 @@ from types import SimpleNamespace
 from msgspec.structs import replace
 
 from tenure.agent.activity import AppActivity
+from tenure.agent.gate.core.capacity import Capacity
 from tenure.agent.gate.core.connection import Connection
 from tenure.agent.gate.core.frames import TENURE_OVER, ForwardRequest, FrameKind
-from tenure.agent.gate.core.gate import Capacity
 from tenure.agent.gate.protocols import trackers_for
 from tenure.agent.gate.steps import GateSteps
 from tenure.agent.settings import GatePort

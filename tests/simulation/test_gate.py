@@ -1,5 +1,6 @@
 """The gate keeps its promises under random faults, and with any one of its guards taken out it does not."""
 
+import asyncio
 from collections import Counter
 from functools import partial
 from unittest import mock
@@ -11,6 +12,7 @@ from tenure.agent.gate.core.gate import Gate
 from tenure.agent.gate.core.guard import LeaseGuard
 from tenure.agent.gate.core.states import TRANSITIONS, ConnectionState, Move
 from tenure.agent.gate.steps import GateSteps
+from tenure.election.phase import Phase, Step
 from tests.simulation.gate_ends import SimulatedEnd
 from tests.simulation.gates import HTTP_PORT, PORT, GateEnd, gated_group, simulate
 from tests.simulation.guards import edit, swap
@@ -64,6 +66,37 @@ def test_a_connection_between_requests_outlasts_a_lost_lease_and_is_closed_clean
         group.world.run(2.0)
         assert [each.state for each in leader.gate.connections] == [ConnectionState.RESTING] and not ended
         group.world.expect("the close", lambda: ended == ["closed"] and not leader.capacity.connections, within=3)
+
+
+def slow_handover(group, step, seconds):
+    """Begins one in which `step` takes that long, and has a client of each member wait for it."""
+    for member in group.members:
+        member.election.add_step(step, lambda _: asyncio.sleep(seconds))
+    leader = group.leader()
+    leader.do(lambda: leader.process.spawn(leader.election.step_down("the simulator said so")))
+    group.world.run(0.2)
+    return [raw_client(group, member, b"GET /%d HTTP/1.1\r\n\r\n" % n) for n, member in enumerate(group.members)]
+
+
+@pytest.mark.parametrize("step", [Step.GRACE, Step.CATCH_UP, Step.PROMOTE])
+def test_connections_wait_for_as_long_as_a_holder_takes_to_stop_or_start(step):
+    with gated_group(0, port=HTTP_PORT) as group:
+        slow_handover(group, step, 12.0)
+        group.world.run(10.0)
+        assert group.leader().election.snapshot.phase is not Phase.SERVING and not group.requests_run
+        group.world.expect("the requests", lambda: len(group.requests_run) == 3, within=2)
+
+
+def test_that_wait_has_a_limit_and_is_soon_over_if_no_member_renews_the_lease():
+    with mock.patch("tenure.agent.gate.core.patience.LONGEST_HOLD", 8.0), gated_group(0, port=HTTP_PORT) as group:
+        ended = slow_handover(group, Step.PROMOTE, 60.0)
+        group.world.run(6.0)
+        assert ended == [[]] * 3
+        group.world.expect("the limit", lambda: ended == [["reset"]] * 3, within=2.5)
+    with gated_group(0, port=HTTP_PORT) as group:
+        ended = slow_handover(group, Step.GRACE, 60.0)
+        group.world.network.split(group.members, group.ensemble.nodes)
+        group.world.expect("the usual limit", lambda: ended == [["reset"]] * 3, within=4.5)
 
 
 def test_a_seed_replays_exactly():

@@ -9,9 +9,10 @@ from functools import cached_property, partial
 
 from tenure.agent.activity import AppActivity
 from tenure.agent.gate.app_dialer import AppDialer
+from tenure.agent.gate.core.capacity import MAX_HELD_BYTES, Capacity
 from tenure.agent.gate.core.connection import Connection
 from tenure.agent.gate.core.frames import TENURE_OVER, ForwardRequest
-from tenure.agent.gate.core.gate import MAX_HELD_BYTES, Capacity, Gate
+from tenure.agent.gate.core.gate import Gate
 from tenure.agent.gate.core.interfaces import End, EndOwner, Link
 from tenure.agent.gate.forwarding_port import ForwardingPort
 from tenure.agent.gate.limits import Limits, limits_for

@@ -3,7 +3,8 @@
 import asyncio
 from collections.abc import Callable
 
-from tenure.agent.gate.core.gate import Capacity, Gate
+from tenure.agent.gate.core.capacity import Capacity
+from tenure.agent.gate.core.gate import Gate
 from tenure.agent.gate.core.guard import LeaseGuard
 from tenure.agent.gate.core.interfaces import Surroundings
 from tenure.common.waiting import wait_for_event

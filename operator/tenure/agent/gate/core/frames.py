@@ -20,8 +20,10 @@ from enum import IntEnum
 from tenure.agent.settings import PortNumber
 from tenure.election.records import Value
 
-# The payload of a RETURNED that means "look for another leader". Any other is a cause to log before trying again.
+# The payloads of a RETURNED that mean "look for another leader" and "ask again, and go on waiting". Any other is a
+# cause to log before trying again.
 TENURE_OVER = b"that tenure is over"
+NOT_SERVING_YET = b"its app is not ready to lead yet"
 
 Address = tuple[str, PortNumber]
 

@@ -3,51 +3,26 @@
 import math
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from tenure.agent.gate.core.alarms import Alarms
+from tenure.agent.gate.core.capacity import Capacity
 from tenure.agent.gate.core.connection import Connection
-from tenure.agent.gate.core.frames import TENURE_OVER, ForwardRequest, FrameKind
+from tenure.agent.gate.core.drain import Drain
+from tenure.agent.gate.core.frames import NOT_SERVING_YET, TENURE_OVER, ForwardRequest, FrameKind
 from tenure.agent.gate.core.guard import LeaseGuard, SnapshotSource
-from tenure.agent.gate.core.interfaces import EARLY_BYTES, Link, Surroundings
+from tenure.agent.gate.core.holder import HolderView
+from tenure.agent.gate.core.interfaces import Link, Surroundings
+from tenure.agent.gate.core.patience import Patience, WaitForBack
 from tenure.agent.gate.core.states import ConnectionState
 from tenure.agent.settings import GatePort
-from tenure.common.backoff import backoff
-from tenure.election.phase import Phase
-from tenure.election.records import Holder, State, encode
+from tenure.election.records import encode
 
 MAX_HELD = 4096
-QUEUE_MOVES_WITHIN = 1.0  # the queue for a leader is moving if one of its connections got through this lately
 LAST_BYTES_WITHIN = 0.5  # how long the last bytes of an ended tenure may take to arrive over a link
-FIRST_RETRY, LONGEST_RETRY = 0.02, 0.25
-TICK = 0.02
-DRAIN_TICK = 0.005  # while few connections are left: every new one waits for the drain
-FEW_CONNECTIONS = 100
-MAX_HELD_BYTES = 32 * 1024 * 1024  # of unfinished heads and pipelined requests, in all
+TICK, HELD_PER_TICK = 0.02, 256  # each tick looks at every waiting connection, so a long queue gets fewer ticks
 PARKED_FOR = 300.0  # longer than clients' pools keep a connection, so that they are the ones to close it
 FORWARDED_FOR = 1.0  # then a client is asked to connect again, if its protocol has a way, and so finds the leader
-
-
-@dataclass(slots=True)
-class Capacity:
-    """The limits that all gates of one agent share."""
-
-    max_connections: int
-    max_links: int
-    max_held_bytes: int = MAX_HELD_BYTES
-    held_bytes: int = 0
-    connections: int = 0
-    links: int = 0  # towards leaders
-
-
-@dataclass(slots=True)
-class _WaitForBack:
-    """How long a connection has been without a back that works."""
-
-    expires_at: float
-    retry_at: float = 0.0
-    failures: int = 0
-    accepted_at: float = 0.0  # when a back last accepted it
+PROMOTION_NOTICE = 0.5  # a holder that is not serving yet gives a forwarded connection back this soon, to say so
 
 
 class Gate:
@@ -63,24 +38,22 @@ class Gate:
         self.guard = guard
         self.surroundings = surroundings
         # Dicts stand for sets throughout, to keep the order of arrival.
-        self.connections: dict[Connection, _WaitForBack] = {}
+        self.connections: dict[Connection, WaitForBack] = {}
         self.waiting: dict[Connection, None] = {}  # those whose state is in WAITING
         self.counts: Counter[tuple[str, str]] = Counter()  # by port and outcome
         self._name = name
         self._election = election
         self._capacity = capacity
+        self._holder = HolderView(election, guard, surroundings.me)
+        self._patience = Patience(surroundings)
         self._local: dict[Connection, None] = {}  # those that a drain waits for, and that the end of a tenure cuts
         self._linked: set[Connection] = set()
         self._awaiting_link: dict[Connection, None] = {}
         self._stranded: dict[Connection, float] = {}  # forwarded to a tenure that is over, and when last found active
-        self._held_bytes: dict[Connection, int] = {}
         self._parked: Alarms[Connection] = Alarms(PARKED_FOR)
         self._guests: Alarms[Connection] = Alarms(FORWARDED_FOR)  # forwarded here, with a protocol that is parsed
         self._refreshed_token: int | None = None
-        self._returned_token = 0  # its holder has said that it takes no more connections
-        self._forwarded_at = -math.inf
-        self._drain_until = math.inf
-        self._drained: Callable[[], object] | None = None
+        self._drain: Drain | None = None
         self._timer_at = math.inf
 
     # What the agent asks for
@@ -93,7 +66,7 @@ class Gate:
             self._refuse(connection, "over_limit", f"{MAX_HELD} connections are waiting for a leader")
         else:
             capacity.connections += 1
-            self.connections[connection] = _WaitForBack(self.surroundings.now() + self._longest_wait())
+            self.connections[connection] = WaitForBack(self.surroundings.now())
             self._hold(connection)
             self._route(connection)
 
@@ -104,7 +77,7 @@ class Gate:
         if self._refreshed_token is not None and self._refreshed_token != acting:
             self.guard.shut(self._refreshed_token)
         self._refreshed_token = acting
-        serving, leader, record = self.guard.serving_token(now), self._leader(), self._election.snapshot.record
+        serving, leader = self.guard.serving_token(now), self._holder.leader()
         for connection in list(self.connections):
             if connection in self._local:
                 if connection.movable and connection.token != serving:
@@ -114,7 +87,7 @@ class Gate:
             elif connection.movable:
                 if leader is None or leader[0] != connection.token:
                     self.move(connection)
-            elif connection.outbound and record and (record.token, record.state) != (connection.token, State.HELD):
+            elif connection.outbound and self._holder.has_ended(connection.token):
                 self._stranded.setdefault(connection, now)
         self._plan_tick(now)
 
@@ -122,9 +95,8 @@ class Gate:
         """Lets the app's connections end or go idle, for `drainTimeout` at most, and then calls `done`."""
         self.refresh()
         now = self.surroundings.now()
-        self._drain_until, self._drained = now + self.surroundings.roster().drain_timeout_ms / 1000, done
-        for connection in list(self._local):
-            connection.begin_drain(now)
+        self._drain = Drain(self._local, now + self.surroundings.roster().drain_timeout_ms / 1000, self.cut, done)
+        self._drain.begin(now)
         self._continue_drain(now)
         self._plan_tick(now)
 
@@ -156,24 +128,17 @@ class Gate:
         now, self._timer_at = self.surroundings.now(), -math.inf  # no timer is set until the end of this call
         if self.guard.acting_token(now) != self._refreshed_token:
             self.refresh()  # the election's own thread may be too busy to say that the deadline has passed
-        extension = self._longest_wait() if now < self._forwarded_at + QUEUE_MOVES_WITHIN else 0.0
-        for connection in list(self.waiting):
-            wait = self.connections[connection]
-            if now >= wait.expires_at + extension:
-                self._refuse(connection, "timed_out", "no leader took them in time")
-            elif connection.state is ConnectionState.HELD and now >= wait.retry_at:
-                self._route(connection)
+        self._tend_waiting(now)
         self._cut_stranded(now)
         self._ring_alarms(now)
-        if self._drained:
-            self._continue_drain(now)
+        self._continue_drain(now)
         self._timer_at = math.inf
         self._plan_tick(now)
 
     # What connections ask for
 
     def greet(self, connection: Connection, link: Link) -> None:
-        leader = self._leader()
+        leader = self._holder.leader()
         if leader is None or leader[0] != connection.token:
             self.move(connection)
             return
@@ -193,7 +158,7 @@ class Gate:
         del self.waiting[connection]
         self.connections[connection].accepted_at = connection.heard_at
         if connection.outbound:
-            self._forwarded_at = connection.heard_at
+            self._patience.forwarded_at = connection.heard_at
         self.counts[connection.port.name, "forwarded" if connection.outbound else "served"] += 1
 
     def move(self, connection: Connection) -> None:
@@ -201,13 +166,16 @@ class Gate:
         wait = self.connections[connection]
         wait.failures, wait.retry_at = 0, 0.0
         if not connection.waiting:
-            wait.expires_at = self.surroundings.now() + self._longest_wait()
+            wait.since = self.surroundings.now()
         self._detach(connection)
         self._route(connection)
 
     def returned(self, connection: Connection, reason: bytes) -> None:
         if reason == TENURE_OVER:
-            self._returned_token = connection.token
+            self._holder.returned_token = connection.token
+            self.move(connection)
+        elif reason == NOT_SERVING_YET:
+            self._patience.holder_busy_at = self.surroundings.now()
             self.move(connection)
         else:
             self.retry(connection, reason.decode(errors="replace"))
@@ -223,9 +191,8 @@ class Gate:
             return
         wait, now = self.connections[connection], surroundings.now()
         if not connection.waiting:
-            wait.expires_at += now - wait.accepted_at  # the time that a silent client spent at an app was no wait
-        wait.failures += 1
-        wait.retry_at = now + backoff(wait.failures, FIRST_RETRY, LONGEST_RETRY)
+            wait.since += now - wait.accepted_at  # the time that a silent client spent at an app was no wait
+        wait.back_off(now)
         self._detach(connection)
 
     def cut(self, connection: Connection) -> None:
@@ -243,7 +210,7 @@ class Gate:
 
     def wake(self, connection: Connection) -> None:
         self._parked.cancel(connection)
-        self.connections[connection] = _WaitForBack(self.surroundings.now() + self._longest_wait())
+        self.connections[connection] = WaitForBack(self.surroundings.now())
         self._hold(connection)
         self._route(connection)
 
@@ -253,16 +220,11 @@ class Gate:
 
     def count_held(self, connection: Connection, size: int) -> bool:
         """Notes how much its parser holds. False if the agent has no room for that, and it has been reset."""
-        capacity = self._capacity
-        growth = size - self._held_bytes.pop(connection, 0)
-        capacity.held_bytes += growth
-        if size:
-            self._held_bytes[connection] = size
-        if growth > 0 and size > EARLY_BYTES and capacity.held_bytes > capacity.max_held_bytes:
-            self.count_refusal(connection.port, "over_limit", f"{capacity.max_held_bytes} bytes of requests are held")
-            connection.reset()
-            return False
-        return True
+        if self._capacity.hold(connection, size):
+            return True
+        self.count_refusal(connection.port, "over_limit", f"{self._capacity.max_held_bytes} bytes of requests are held")
+        connection.reset()
+        return False
 
     def forget(self, connection: Connection) -> None:
         if self.connections.pop(connection, None):
@@ -274,41 +236,17 @@ class Gate:
 
     # Finding a back
 
-    def _longest_wait(self) -> float:
-        """Long enough for a drain, and then for a successor that dies and has to be waited out."""
-        roster = self.surroundings.roster()
-        return roster.drain_timeout_ms / 1000 + min(1.5 * roster.lease_ms / 1000, 20.0) + 1.0
-
-    def _leader(self) -> tuple[int, Holder] | None:
-        """Another member that leads, however old the news: one that is cut off from the store may still reach it."""
-        record = self._election.snapshot.record
-        if record is None or record.state is not State.HELD or record.token == self._returned_token:
-            return None
-        holder = record.holder
-        is_other = holder and holder.uid != self.surroundings.me.uid and holder.forward_port
-        return (record.token, holder) if holder and is_other else None
-
-    def _may_yet_serve(self, token: int) -> bool:
-        """Another member can hear of this one's tenure before its own write is answered, or its app is promoted."""
-        snapshot = self._election.snapshot
-        if token <= self.guard.shut_token or snapshot.phase in (Phase.DRAINING, Phase.DEMOTING):
-            return False
-        record = snapshot.record
-        if record is None or record.token < token:
-            return True
-        return (record.token, record.state, record.holder) == (token, State.HELD, self.surroundings.me)
-
     def _route(self, connection: Connection) -> None:
         surroundings = self.surroundings
         token = self.guard.serving_token(surroundings.now())
         if connection.inbound and connection.request and connection.request.token != token:
-            if not self._may_yet_serve(connection.request.token):
+            if not self._holder.may_yet_serve(connection.request.token):
                 connection.give_back(connection.inbound, TENURE_OVER)  # so a connection makes one hop at most
         elif token is not None:
             self._awaiting_link.pop(connection, None)
             self._local[connection] = None
             connection.attach(token, surroundings.dial_app(connection, connection.port))
-        elif (leader := self._leader()) and self._capacity.links < self._capacity.max_links:
+        elif (leader := self._holder.leader()) and self._capacity.links < self._capacity.max_links:
             link = surroundings.dial_leader(connection, leader[1], len(self._awaiting_link))
             if link is None:
                 self._awaiting_link[connection] = None
@@ -332,13 +270,13 @@ class Gate:
         self._local.pop(connection, None)
         if connection.inbound:
             self._guests.cancel(connection)
-        if connection in self._held_bytes:
-            self.count_held(connection, 0)
+        if connection in self._capacity.holders:
+            self._capacity.hold(connection, 0)
         if connection in self._linked:
             self._linked.remove(connection)
             self._capacity.links -= 1
             self._stranded.pop(connection, None)
-        if self._drained and not self._local:
+        if self._drain and not self._local:
             self._finish_drain()
 
     def _refuse(self, connection: Connection, outcome: str, cause: str) -> None:
@@ -351,13 +289,26 @@ class Gate:
     # Time
 
     def _plan_tick(self, now: float) -> None:
-        if self._drained:
-            self._tick_by(now + (DRAIN_TICK if len(self._local) <= FEW_CONNECTIONS else TICK))
+        if self._drain:
+            self._tick_by(now + self._drain.tick)
         elif self.waiting or self._stranded:
-            self._tick_by(now + TICK)
+            self._tick_by(now + TICK * (1 + len(self.waiting) // HELD_PER_TICK))
         elif self._refreshed_token is not None:
             self._tick_by(self._election.snapshot.deadline)
         self._tick_by(min(self._parked.next_at, self._guests.next_at))
+
+    def _tend_waiting(self, now: float) -> None:
+        if busy := self._holder.is_starting_or_stopping(now):
+            self._patience.holder_busy_at = now
+        cutoff = self._patience.cutoff(now)
+        for connection in list(self.waiting):
+            wait = self.connections[connection]
+            if wait.since <= cutoff:
+                self._refuse(connection, "timed_out", "no leader took them in time")
+            elif busy and connection.inbound and now >= wait.since + PROMOTION_NOTICE:
+                connection.give_back(connection.inbound, NOT_SERVING_YET)
+            elif connection.state is ConnectionState.HELD and now >= wait.retry_at:
+                self._route(connection)
 
     def _ring_alarms(self, now: float) -> None:
         while connection := self._guests.take_due(now):
@@ -382,23 +333,12 @@ class Gate:
                 self.cut(connection)
 
     def _continue_drain(self, now: float) -> None:
-        for connection in list(self._local):
-            connection.follow_parser(now)
-            if connection.can_leave_app:
-                connection.leave_app(cleanly=True)
-            elif connection.is_idle(now):
-                # Its client may take its time over the last bytes: they were read under the lease.
-                del self._local[connection]
-                connection.close_idle()
-            elif now >= self._drain_until:
-                self.cut(connection)
-        if all(connection.parser and connection.parser.endless for connection in self._local):
-            for connection in list(self._local):
-                self.cut(connection)
-        if not self._local:
-            self._finish_drain()
+        if self._drain:
+            self._drain.proceed(now)
+            if not self._local:
+                self._finish_drain()
 
     def _finish_drain(self) -> None:
-        done, self._drained = self._drained, None
-        if done:
-            done()
+        drain, self._drain = self._drain, None
+        if drain:
+            drain.done()
