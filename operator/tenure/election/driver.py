@@ -12,7 +12,7 @@ from tenure.common.observers import Observers
 from tenure.common.waiting import wait_for_event
 from tenure.election import candidacy
 from tenure.election.candidacy import NO_PART, Candidacy
-from tenure.election.core import Lease, Read, Seen, Terms, Write
+from tenure.election.core import TRANSFERRED, Lease, Read, Seen, Terms, Write
 from tenure.election.keys import Keys
 from tenure.election.phase import ElectionSnapshot, Phase, Step, StepAction
 from tenure.election.presences import PresenceLookup
@@ -25,7 +25,6 @@ from tenure.store.base import Store, StoreError
 log = logging.getLogger(__name__)
 
 RELEASE_WAIT = 0.2  # the least that `step_down` waits for a release to commit
-TRANSFERRED = "a transfer was requested"
 
 
 class Election:
@@ -52,6 +51,7 @@ class Election:
         self._announced: object = None
         self._tenure: TenureSteps | None = None
         self._transfers: asyncio.Task[None] | None = None  # follows requests to end that tenure
+        self._paused_transfers: asyncio.Task[None] | None = None  # follows requests that lift a reservation
         self._running = False
         self._tasks: set[asyncio.Task[None]] = set()
         self._timer: asyncio.TimerHandle | None = None
@@ -87,6 +87,11 @@ class Election:
     def may_act_until(self) -> float:
         """When the present tenure and everything promised to the app will have run out, if nothing is renewed."""
         return max(self._lease.deadline, self._lease.promised_until())
+
+    @property
+    def pinned(self) -> bool:
+        """Whether a pause keeps the lead with this member, so that a release would only bring it back."""
+        return self._lease.pinned
 
     def leader(self) -> Record | None:
         """Who holds the lease, as far as this member knows."""
@@ -180,6 +185,8 @@ class Election:
                 token_floor=roster.token_floor,
                 delay=candidacy.campaign_delay(roster, self.name, self._lease.me.uid, self._last_holder),
                 terminating=frozenset(member.uid for member in roster.members if member.terminating),
+                paused=candidacy.reserves_lead(roster, self.name),
+                leaving=self.candidacy.leaving,
             )
 
     def _pump(self) -> None:
@@ -191,7 +198,8 @@ class Election:
             self._last_holder = record.holder.uid
             self._set_terms()
         self._track_tenure(lease.held_token(clock.now()))
-        if self._tenure and not self.candidacy.may_lead:
+        self._track_pause()
+        if self._tenure and not self.candidacy.may_stay:
             self._tenure.hand_over(self.candidacy.reason, planned=self.candidacy.planned)
         now = clock.now()
         request = lease.poll(now, clock.unix_ms())
@@ -231,8 +239,21 @@ class Election:
             log.info("%s: leading with token %d", self.name, token)
             self._tenure = TenureSteps(token, self._lease, self._actions, self._pump, self._find_successor)
             self._transfers = self._spawn(self._follow_transfers(self._tenure))
-            if self.candidacy.may_lead:
+            if self.candidacy.may_stay:
                 self._tenure.promote()
+
+    def _track_pause(self) -> None:
+        if self._lease.terms.paused and self._paused_transfers is None:
+            self._paused_transfers = self._spawn(self._follow_paused_transfers())
+        elif self._paused_transfers and not self._lease.terms.paused:
+            self._paused_transfers.cancel()
+            self._paused_transfers = self._lease.transfer = None
+
+    async def _follow_paused_transfers(self) -> None:
+        async with aclosing(follow(self._store, self._keys.transfer(self.name), Transfer)) as requests:
+            async for request in requests:
+                self._lease.transfer = request[0] if request else None
+                self._pump()
 
     def _end_tenure(self) -> None:
         if self._tenure and self._transfers:

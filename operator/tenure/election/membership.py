@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from contextlib import aclosing
 
+from tenure.common import clock
 from tenure.common.logs import LogOnce
 from tenure.common.observers import Observers
 from tenure.election import candidacy
@@ -19,6 +20,7 @@ from tenure.version import VERSION
 log = logging.getLogger(__name__)
 
 PRESENCE_RETRY = 0.25
+HEALTH = "health"  # the source of the objections that end no tenure during a pause
 
 
 class Membership:
@@ -36,6 +38,7 @@ class Membership:
         self._objections: dict[tuple[str, str | None], str] = {}  # by source and election; None is every election
         self._kept_out: dict[str, str] = {}
         self._closed_ports: dict[str, str] = {}
+        self._able_since_ms = 0
         self._observers = Observers()
         self._published: Presence | None = None
         self._presence_due = asyncio.Event()
@@ -60,12 +63,14 @@ class Membership:
         """Take part in an election that the roster need not declare."""
         election = self.election(name)
         self._joined.add(name)
+        self._presence_due.set()
         self._configure(election)
         return election
 
     async def leave(self, name: str) -> None:
         """Undoes `join`, and returns once any tenure that ends by it is released or lost."""
         self._joined.discard(name)
+        self._presence_due.set()
         if (election := self.elections.get(name)) and not self._takes_part(name):
             self._configure(election)
             await election.step_down(NO_PART)
@@ -139,7 +144,8 @@ class Membership:
     def _configure(self, election: Election) -> None:
         name, takes_part = election.name, self._takes_part(election.name)
         objections = [*self._objections_to(None), *self._objections_to(name), "" if takes_part else NO_PART]
-        standing = candidacy.assess(self.roster, self.me.uid, name, objections)
+        unhealthy = self._objections.get((HEALTH, None), "")
+        standing = candidacy.assess(self.roster, self.me.uid, name, objections, unhealthy)
         election.configure(self.roster, self._roster_version, standing, enrolled=self._registered and takes_part)
 
     def _changed(self) -> None:
@@ -147,6 +153,7 @@ class Membership:
         self._observers.notify()
         for election in list(self.elections.values()):
             self._configure(election)
+        self._able_since_ms = 0 if self.ineligible else self._able_since_ms or clock.unix_ms()
         self._presence_due.set()
 
     async def _follow_presence(self) -> None:
@@ -162,6 +169,7 @@ class Membership:
         while True:
             await self._presence_due.wait()
             self._presence_due.clear()
+            rebalances = self.roster is not None and self.roster.rebalances
             presence = Presence(
                 uid=self.me.uid,
                 version=VERSION,
@@ -169,6 +177,9 @@ class Membership:
                 ineligible=self.ineligible or "",
                 kept_out=self._kept_out,
                 closed_ports=self._closed_ports,
+                paused=self.roster is not None and self.roster.paused,
+                able_since_ms=self._able_since_ms if rebalances else 0,
+                joined=tuple(sorted(map(candidacy.election_digest, self._joined))) if rebalances else (),
             )
             if not self._registered or presence == self._published:
                 continue

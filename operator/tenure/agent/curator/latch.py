@@ -147,7 +147,8 @@ class CuratorLatch:
                 f"ZooKeeper grants sessions of {self._session_ms / 1000:g}s, and a Curator latch needs"
                 f" {self._needed_session_ms / 1000:g}s: shorten leaseDuration or raise maxSessionTimeout"
             )
-        unfit = too_short or self._membership.ineligible
+        excused = self._election.candidacy.excused and self._election.held_token() is not None
+        unfit = too_short or (None if excused else self._membership.ineligible)
         node = "" if unfit or self._handed_over else position.node
         if node and position.first and not self._first_node and await self._meant_for_another(participant):
             node = ""

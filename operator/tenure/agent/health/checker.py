@@ -17,12 +17,11 @@ from tenure.agent.settings import Settings
 from tenure.common import clock
 from tenure.common.proxy_protocol import proxy_header
 from tenure.common.waiting import wait_for_event
-from tenure.election.membership import Membership
+from tenure.election.membership import HEALTH, Membership
 from tenure.election.records import Health
 
 log = logging.getLogger(__name__)
 
-SOURCE = "health"
 WATCH_PERIOD = 0.25  # how often a leader looks whether its app still listens, whatever the check's own period
 WATCH_SPACING = 0.02  # and how often at most, however many of the gate's connections fail
 STARTING_PERIOD = 1.0  # the longest wait between requests to an app that has never been healthy
@@ -53,7 +52,7 @@ class Checker:
         self._containers_started_at = math.inf
         self._gate_failed = asyncio.Event()
         activity.subscribe_refused(lambda _port: self._gate_failed.set())
-        membership.set_ineligible(SOURCE, self._verdict.reason)
+        membership.set_ineligible(HEALTH, self._verdict.reason)
 
     @property
     def healthy(self) -> bool:
@@ -202,4 +201,4 @@ class Checker:
             log.warning("this member cannot lead: %s", self._verdict.reason)
         elif self.healthy and not was_healthy:
             log.info("the app is healthy")
-        self._membership.set_ineligible(SOURCE, self._verdict.reason)
+        self._membership.set_ineligible(HEALTH, self._verdict.reason)
