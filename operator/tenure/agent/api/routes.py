@@ -17,7 +17,7 @@ from tenure.election.keys import BadName, check_path
 from tenure.election.membership import Membership
 from tenure.election.phase import Phase
 from tenure.election.records import BadValue, Record
-from tenure.store.base import Refused, StoreError
+from tenure.store.base import QuotaExceeded, Refused, StoreError
 
 PLAIN_ANSWER = 0.25  # how long an answer without a hold is good for; a handover waits that long
 FIRST_VIEW = 0.25  # how long the first question about an election waits for its record
@@ -68,6 +68,8 @@ class Api:
             return await methods[request.method](request, check_path(name) if named else "")
         except BadName as error:
             raise HttpError(400, str(error)) from None
+        except QuotaExceeded as error:
+            raise HttpError(429, str(error)) from None
         except Refused as error:
             raise HttpError(503, f"the store refused: {error}") from None
         except (StoreError, BadValue) as error:
