@@ -7,8 +7,9 @@
         elections/<path>/@record        the lease
         elections/<path>/@tenure        a copy of the record that renewals leave alone
         elections/<path>/@transfer      a request to end one tenure
-        promotion/state                 who has served, and who may hold acknowledged writes
-        promotion/reports/<pod name>    that member's position, and whom it follows
+        elections/main/@promotion/      only in a group with hooks
+            state                       who has served, and who may hold acknowledged writes
+            reports/<pod name>          that member's position, and whom it follows
         data/<name>                     the application's; data/@count is how many there are
         jobs/<name>                     checkpoints
         jobs/<name>@trigger             a request to run that job now, until its leader takes it
@@ -19,6 +20,8 @@ Names are percent-encoded, so none can hold the `@` that marks an election's or 
 import re
 from dataclasses import dataclass
 from urllib.parse import quote
+
+from tenure.common.names import DEFAULT_ELECTION
 
 MAX_PATH_LENGTH = 200
 MAX_PATH_SEGMENTS = 8
@@ -86,7 +89,7 @@ class Keys:
 
     @property
     def promotion(self) -> str:
-        return f"{self.prefix}promotion/"
+        return f"{self.elections}{DEFAULT_ELECTION}/@promotion/"
 
     @property
     def promotion_state(self) -> str:
