@@ -8,7 +8,20 @@ import click
 from tenure.common.extras import advice_for_command
 from tenure.version import VERSION
 
-_COMMANDS = ("agent", "crds", "dev", "jobs", "node", "operator", "run", "status", "transfer", "trigger")
+_COMMANDS = (
+    "agent",
+    "crds",
+    "dev",
+    "jobs",
+    "node",
+    "operator",
+    "pause",
+    "resume",
+    "run",
+    "status",
+    "transfer",
+    "trigger",
+)
 _LINUX_ONLY = ("agent", "node", "operator", "run")
 
 

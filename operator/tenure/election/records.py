@@ -98,6 +98,7 @@ class Presence(Value, frozen=True, kw_only=True):
     # These two are given only while the roster says `rebalances`.
     able_since_ms: int = 0  # when `ineligible` last became empty; it shows a failure that came between two polls
     joined: tuple[int, ...] = ()  # the run-time elections that it takes part in, by `candidacy.election_digest`
+    roll_call: bool = False  # set by the operator; a live agent answers by publishing its presence again
 
 
 class Member(Part, frozen=True, kw_only=True):
