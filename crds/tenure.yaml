@@ -36,6 +36,9 @@ spec:
     - name: Reason
       type: string
       jsonPath: .status.conditions[?(@.type=="LeaderElected")].reason
+    - name: Paused
+      type: boolean
+      jsonPath: .spec.paused
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp

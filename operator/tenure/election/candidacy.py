@@ -19,7 +19,8 @@ TIE_STEP, MAX_TIE_STEPS = 0.005, 8
 
 TERMINATING = "the pod is terminating"
 PRIORITY_ZERO = "its priority is 0"
-PLANNED = TERMINATING, PRIORITY_ZERO  # the member is asked to leave, and is still able to serve
+LACKS_HOOKS = "its pod was made without the group's hooks"
+PLANNED = TERMINATING, PRIORITY_ZERO, LACKS_HOOKS  # the member is asked to leave, and is still able to serve
 NO_PART = "it takes no part in this election"
 NOT_REPORTED = "its agent has not reported yet"
 
@@ -165,6 +166,8 @@ def _roster_objection(roster: Roster, member: Member) -> str:
         return "the group is being deleted"
     if member.terminating:
         return TERMINATING
+    if member.lacks_hooks:
+        return LACKS_HOOKS
     return PRIORITY_ZERO if member.priority <= 0 else ""
 
 

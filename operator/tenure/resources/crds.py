@@ -37,6 +37,7 @@ def definitions() -> list[Schema]:
             _column("Members", ".status.memberCount", "integer"),
             _column("Ready", _condition("Ready", "status")),
             _column("Reason", _condition("LeaderElected", "reason")),
+            _column("Paused", ".spec.paused", "boolean"),
         ],
     )
     ensembles = _definition(
