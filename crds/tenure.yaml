@@ -1060,6 +1060,55 @@ spec:
                     type: object
                     description: A ZooKeeper that you run yourself. Tenure then deploys nothing. It cannot be added or removed
                       later.
+                  allowedNamespaces:
+                    properties:
+                      selector:
+                        properties:
+                          matchLabels:
+                            additionalProperties:
+                              type: string
+                            maxProperties: 32
+                            type: object
+                            description: Labels that the namespace must have.
+                          matchExpressions:
+                            items:
+                              properties:
+                                key:
+                                  description: The label.
+                                  maxLength: 317
+                                  minLength: 1
+                                  type: string
+                                operator:
+                                  description: How it is tested.
+                                  enum:
+                                  - In
+                                  - NotIn
+                                  - Exists
+                                  - DoesNotExist
+                                  type: string
+                                values:
+                                  items:
+                                    type: string
+                                  maxItems: 1000
+                                  type: array
+                                  description: For `In` and `NotIn`.
+                              required:
+                              - key
+                              - operator
+                              type: object
+                              x-kubernetes-validations:
+                              - message: In and NotIn need values, and Exists and DoesNotExist take none
+                                rule: (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)
+                            maxItems: 32
+                            type: array
+                            description: Tests that it must pass too. To list namespaces by name, test `kubernetes.io/metadata.name`.
+                        type: object
+                        description: Chooses namespaces by their labels. `{}` chooses all.
+                    required:
+                    - selector
+                    type: object
+                    description: The other namespaces whose new groups may use it. Groups that use it already stay, whatever
+                      this says.
                 type: object
                 x-kubernetes-validations:
                 - fieldPath: .external
@@ -1074,6 +1123,9 @@ spec:
                 - fieldPath: .replicas
                   message: 'replicas cannot change on ZooKeeper: restarting servers with a new list can make two quorums'
                   rule: self.backend != 'ZooKeeper' || has(self.external) || self.replicas == oldSelf.replicas
+                - fieldPath: .allowedNamespaces
+                  message: 'an external ZooKeeper cannot be shared with other namespaces: each would get its one credential'
+                  rule: '!has(self.external) || !has(self.allowedNamespaces)'
               ensembleRef:
                 properties:
                   name:
@@ -1843,6 +1895,55 @@ spec:
                 type: object
                 description: A ZooKeeper that you run yourself. Tenure then deploys nothing. It cannot be added or removed
                   later.
+              allowedNamespaces:
+                properties:
+                  selector:
+                    properties:
+                      matchLabels:
+                        additionalProperties:
+                          type: string
+                        maxProperties: 32
+                        type: object
+                        description: Labels that the namespace must have.
+                      matchExpressions:
+                        items:
+                          properties:
+                            key:
+                              description: The label.
+                              maxLength: 317
+                              minLength: 1
+                              type: string
+                            operator:
+                              description: How it is tested.
+                              enum:
+                              - In
+                              - NotIn
+                              - Exists
+                              - DoesNotExist
+                              type: string
+                            values:
+                              items:
+                                type: string
+                              maxItems: 1000
+                              type: array
+                              description: For `In` and `NotIn`.
+                          required:
+                          - key
+                          - operator
+                          type: object
+                          x-kubernetes-validations:
+                          - message: In and NotIn need values, and Exists and DoesNotExist take none
+                            rule: (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)
+                        maxItems: 32
+                        type: array
+                        description: Tests that it must pass too. To list namespaces by name, test `kubernetes.io/metadata.name`.
+                    type: object
+                    description: Chooses namespaces by their labels. `{}` chooses all.
+                required:
+                - selector
+                type: object
+                description: The other namespaces whose new groups may use it. Groups that use it already stay, whatever this
+                  says.
             type: object
             x-kubernetes-validations:
             - fieldPath: .external
@@ -1857,6 +1958,9 @@ spec:
             - fieldPath: .replicas
               message: 'replicas cannot change on ZooKeeper: restarting servers with a new list can make two quorums'
               rule: self.backend != 'ZooKeeper' || has(self.external) || self.replicas == oldSelf.replicas
+            - fieldPath: .allowedNamespaces
+              message: 'an external ZooKeeper cannot be shared with other namespaces: each would get its one credential'
+              rule: '!has(self.external) || !has(self.allowedNamespaces)'
             default:
               backend: Raft
               replicas: 3
@@ -1887,6 +1991,14 @@ spec:
                   type: object
                 type: array
                 description: Each node's state.
+              groupCount:
+                type: integer
+                description: How many groups use it. Its deletion waits until they have gone.
+              groups:
+                items:
+                  type: string
+                type: array
+                description: The first 100 of them, as `NAMESPACE/NAME`.
               bootstrap:
                 properties:
                   cluster:

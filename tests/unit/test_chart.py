@@ -115,7 +115,7 @@ def test_crds_are_upgraded_with_the_release_and_outlive_it(everything):
 def test_a_namespace_list_leaves_no_right_to_pods_or_secrets_elsewhere():
     objects = render("--set", "watchNamespaces={a,b}")
     everywhere = {r for o in objects if o["kind"] == "ClusterRole" for rule in o["rules"] for r in rule["resources"]}
-    assert everywhere == {"leadershipgroups", "ensembles", "mutatingwebhookconfigurations"}
+    assert everywhere == {"leadershipgroups", "ensembles", "mutatingwebhookconfigurations", "nodes", "namespaces"}
     assert {each["metadata"]["namespace"] for each in objects if each["kind"] == "Role"} == {"a", "b", "system"}
 
 

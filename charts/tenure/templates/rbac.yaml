@@ -60,6 +60,25 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "tenure.labels" . | nindent 4 }}
 {{ include "tenure.grant" (dict "root" . "namespaces" .Values.watchNamespaces "name" $name "rules" (include "tenure.rules" .)) }}
+{{- /* The labels of Nodes are for a group's preferNodes, and those of Namespaces for an Ensemble's allowedNamespaces. */}}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $name }}-labels
+  labels: {{- include "tenure.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [namespaces], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ $name }}-labels
+  labels: {{- include "tenure.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}-labels}
+subjects:
+  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace | quote }}}
 {{- /* The operator writes its certificate into the webhook's Secret and configuration, and into no others. */}}
 {{- range $kind, $rule := dict "Role" (list "" "secrets") "ClusterRole" (list "admissionregistration.k8s.io" "mutatingwebhookconfigurations") }}
 {{- $metadata := dict "name" (printf "%s-webhook" $name) "labels" (include "tenure.labels" $ | fromYaml) }}

@@ -27,6 +27,7 @@ def wakes(groups: GroupReconciler, ensembles: Ensembles) -> dict[Kind, Sequence[
     return {
         kinds.GROUPS: [groups.on_group],
         kinds.MEMBER_PODS: [groups.on_pod],
+        kinds.NODES: [groups.on_node],
         kinds.REPLICA_SETS: [groups.on_revision],
         kinds.CONTROLLER_REVISIONS: [groups.on_revision],
         kinds.SLICES: [groups.on_slice],

@@ -16,10 +16,11 @@ from tenure.resources.fields import (
     rule,
     rules,
 )
+from tenure.resources.sharing import TWO_STORES as TWO_STORES
+from tenure.resources.sharing import AllowedNamespaces
 
 RECOVER_ANNOTATION = "tenure.dev/recover"
-
-TWO_STORES = "old and new pods would elect on different stores"
+MAX_LISTED_GROUPS = 100
 
 
 class StorageSpec(Model):
@@ -62,6 +63,11 @@ class EnsembleSpec(Model):
                 "replicas cannot change on ZooKeeper: restarting servers with a new list can make two quorums",
                 "replicas",
             ),
+            rule(
+                "!has(self.external) || !has(self.allowedNamespaces)",
+                "an external ZooKeeper cannot be shared with other namespaces: each would get its one credential",
+                "allowedNamespaces",
+            ),
         )
     )
 
@@ -93,6 +99,8 @@ class EnsembleSpec(Model):
     """Added to the nodes' pods, such as `linkerd.io/inject: disabled`."""
     external: ExternalSpec | None = None
     """A ZooKeeper that you run yourself. Tenure then deploys nothing. It cannot be added or removed later."""
+    allowed_namespaces: AllowedNamespaces | None = None
+    """The other namespaces whose new groups may use it. Groups that use it already stay, whatever this says."""
 
 
 class EnsembleCondition(StatusCondition):
@@ -134,6 +142,10 @@ class EnsembleStatus(Model):
     """Nodes that serve, out of those wanted, such as `3/3`."""
     nodes: list[EnsembleNodeStatus] | None = None
     """Each node's state."""
+    group_count: int | None = None
+    """How many groups use it. Its deletion waits until they have gone."""
+    groups: list[str] | None = None
+    """The first 100 of them, as `NAMESPACE/NAME`."""
     bootstrap: BootstrapStatus | None = None
     """How the ensemble was founded. Written once, so that it is never founded twice."""
     conditions: list[EnsembleCondition] | None = Field(default=None, json_schema_extra=keyed_by("type"))

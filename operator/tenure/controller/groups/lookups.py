@@ -1,5 +1,7 @@
 """Finds the objects that belong to a group in the cache."""
 
+from collections.abc import Mapping
+
 from tenure.common import names
 from tenure.controller.admission import injection
 from tenure.controller.ensembles.identity import EnsembleId, fits, store_identity
@@ -8,7 +10,7 @@ from tenure.controller.groups.members import MemberPod
 from tenure.controller.groups.routing import services
 from tenure.controller.runtime import kinds
 from tenure.controller.runtime.context import OperatorContext
-from tenure.controller.runtime.kinds import ENSEMBLES, GROUPS, MEMBER_PODS, SERVICES, Obj
+from tenure.controller.runtime.kinds import ENSEMBLES, GROUPS, MEMBER_PODS, NODES, SERVICES, Obj
 
 
 def current(context: OperatorContext, group: Obj) -> Obj | None:
@@ -25,6 +27,12 @@ def pods_of(context: OperatorContext, group: Obj) -> list[MemberPod]:
 
 def members_of(context: OperatorContext, group: Obj) -> list[MemberPod]:
     return [pod for pod in pods_of(context, group) if pod.is_member_of(group)]
+
+
+def node_labels(context: OperatorContext, name: str | None) -> Mapping[str, str]:
+    """Empty for a pod that has no Node yet, or one that is not known."""
+    node = context.cache.get(NODES, "", name or "")
+    return kinds.labels(node) if node else {}
 
 
 def targets_of(context: OperatorContext, group: Obj) -> list[services.Target]:

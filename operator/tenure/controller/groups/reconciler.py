@@ -177,6 +177,12 @@ class GroupReconciler:
         if old and not new and not kinds.deleting(old):
             self._leavers.add(*kinds.key_of(old))
 
+    def on_node(self, old: Obj | None, new: Obj | None) -> None:
+        if new and (not old or kinds.labels(old) != kinds.labels(new)):
+            for group in self._context.cache.list(GROUPS):
+                if group.get("spec", {}).get("placement", {}).get("preferNodes"):
+                    self._rosters.add(*kinds.key_of(group))
+
     def on_revision(self, old: Obj | None, new: Obj | None) -> None:
         """A ReplicaSet or a ControllerRevision of a workload whose pods are members."""
         if not old or not new or revisions.number_of(old) != revisions.number_of(new):

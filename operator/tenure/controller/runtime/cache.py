@@ -108,7 +108,7 @@ class Cache:
         while True:
             try:
                 for kind in self.kinds:
-                    for namespace in self.namespaces or [None]:
+                    for namespace in self.namespaces if self.namespaces and kind.namespaced else [None]:
                         await self.audit(kind, namespace, first=first)
                 return
             except ApiError as error:
@@ -148,7 +148,7 @@ class Cache:
                 metrics.MISSED_EVENTS.inc()
 
     def _answered(self, kind: Kind, key: Key, obj: Obj | None) -> None:
-        if kind not in self._objects or (self.namespaces and key[0] not in self.namespaces):
+        if kind not in self._objects or (self.namespaces and kind.namespaced and key[0] not in self.namespaces):
             return
         if obj is not None:
             self._offer(kind, key, int(version_of(obj)), obj if kind.covers(obj) else None)

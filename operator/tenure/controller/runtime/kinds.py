@@ -22,6 +22,7 @@ class Kind:
     kind: str
     plural: str
     watched: str = ""  # `label` or `label=value`: the cache holds only objects that carry it
+    namespaced: bool = True  # the key of any other object has an empty namespace
 
     @property
     def resource(self) -> tuple[str, str, str]:
@@ -48,6 +49,8 @@ SERVICES = Kind("v1", "Service", "services")  # all of them: the server cannot f
 SECRETS = Kind("v1", "Secret", "secrets", _OURS)
 LIMIT_RANGES = Kind("v1", "LimitRange", "limitranges")
 QUOTAS = Kind("v1", "ResourceQuota", "resourcequotas")
+NODES = Kind("v1", "Node", "nodes", namespaced=False)
+NAMESPACES = Kind("v1", "Namespace", "namespaces", namespaced=False)
 EVENTS = Kind("v1", "Event", "events")
 SLICES = Kind("discovery.k8s.io/v1", "EndpointSlice", "endpointslices", _OURS)
 ENDPOINTS = Kind("v1", "Endpoints", "endpoints", _OURS)

@@ -1,7 +1,7 @@
 """What the cache keeps of an object. Whole pods and pod templates would be most of the operator's memory."""
 
 from tenure.controller.groups.members import PARSED, MemberPod
-from tenure.controller.runtime.kinds import CONTROLLER_REVISIONS, MEMBER_PODS, REPLICA_SETS, Kind, Obj
+from tenure.controller.runtime.kinds import CONTROLLER_REVISIONS, MEMBER_PODS, NODES, REPLICA_SETS, Kind, Obj
 
 
 def trim(kind: Kind, obj: Obj) -> Obj:
@@ -11,6 +11,8 @@ def trim(kind: Kind, obj: Obj) -> Obj:
         return _without(obj, "spec", "status") | {PARSED: MemberPod.of(obj)}
     if kind in (REPLICA_SETS, CONTROLLER_REVISIONS):
         return _without(obj, "spec", "status", "data")
+    if kind == NODES:
+        return {"metadata": _without(obj["metadata"], "annotations")}
     return obj
 
 
