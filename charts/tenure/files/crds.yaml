@@ -923,7 +923,9 @@ spec:
                 type: object
                 description: Where leaders should sit, and whether they are moved there.
               ensemble:
-                description: The group's own Ensemble, named like it. By default three Raft nodes.
+                description: The group's own Ensemble, named like it; `{}` is three Raft nodes. A group with neither this
+                  nor `ensembleRef` uses the chart's shared ensemble if that is enabled when the group is made, and otherwise
+                  gets its own.
                 properties:
                   backend:
                     description: 'The kind of store. It cannot change. Default: Raft'
@@ -975,7 +977,7 @@ spec:
                         maxProperties: 8
                         type: object
                         description: 'What the scheduler reserves, such as `cpu: 50m`.'
-                        x-kubernetes-validations: &id015
+                        x-kubernetes-validations: &id014
                         - message: a resource must be cpu, memory, ephemeral-storage, hugepages-SIZE or DOMAIN/NAME
                           rule: self.all(k, k in ['cpu', 'memory', 'ephemeral-storage'] || k.startsWith('hugepages-') || k.contains('/'))
                       limits:
@@ -986,7 +988,7 @@ spec:
                         maxProperties: 8
                         type: object
                         description: 'The most that the container may use, such as `memory: 256Mi`.'
-                        x-kubernetes-validations: &id016
+                        x-kubernetes-validations: &id015
                         - message: a resource must be cpu, memory, ephemeral-storage, hugepages-SIZE or DOMAIN/NAME
                           rule: self.all(k, k in ['cpu', 'memory', 'ephemeral-storage'] || k.startsWith('hugepages-') || k.contains('/'))
                     type: object
@@ -1051,7 +1053,7 @@ spec:
                             maxLength: 253
                             pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                             type: string
-                        required: &id014
+                        required:
                         - name
                         type: object
                         description: A Secret with a digest credential, TLS files or both.
@@ -1129,11 +1131,18 @@ spec:
               ensembleRef:
                 properties:
                   name:
-                    description: Its name, in the same namespace.
+                    description: The Ensemble's name.
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     type: string
-                required: *id014
+                  namespace:
+                    maxLength: 63
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                    type: string
+                    description: Its namespace; by default the group's. Its `allowedNamespaces` must then choose the group's
+                      namespace.
+                required:
+                - name
                 type: object
                 description: An Ensemble to share, in place of the group's own. It cannot be changed, added or removed.
               service:
@@ -1224,7 +1233,7 @@ spec:
                   message: 'two ipFamilies must differ, and need ipFamilyPolicy: PreferDualStack or RequireDualStack'
                   rule: '!has(self.ipFamilies) || size(self.ipFamilies) < 2 || self.ipFamilies[0] != self.ipFamilies[1] &&
                     has(self.ipFamilyPolicy) && self.ipFamilyPolicy != ''SingleStack'''
-                default: &id017
+                default: &id016
                   type: ClusterIP
               agent:
                 properties:
@@ -1238,7 +1247,7 @@ spec:
                         maxProperties: 8
                         type: object
                         description: 'What the scheduler reserves, such as `cpu: 50m`.'
-                        x-kubernetes-validations: *id015
+                        x-kubernetes-validations: *id014
                       limits:
                         additionalProperties:
                           minimum: 0
@@ -1247,7 +1256,7 @@ spec:
                         maxProperties: 8
                         type: object
                         description: 'The most that the container may use, such as `memory: 256Mi`.'
-                        x-kubernetes-validations: *id016
+                        x-kubernetes-validations: *id015
                     type: object
                     description: The agent's resources, in place of the defaults.
                   port:
@@ -1261,7 +1270,7 @@ spec:
                     default: 4040
                 type: object
                 description: Settings for the injected container. They apply to new pods.
-                default: &id018
+                default: &id017
                   port: 4040
               networkPolicy:
                 description: 'Make a NetworkPolicy that admits traffic to the members only at their gates and the agent''s
@@ -1275,8 +1284,11 @@ spec:
               rule: '!has(self.ensemble) || !has(self.ensembleRef)'
             - fieldPath: .ensembleRef
               message: 'ensembleRef cannot be changed, added or removed: old and new pods would elect on different stores'
-              rule: 'has(self.ensembleRef) ? has(oldSelf.ensembleRef) && self.ensembleRef.name == oldSelf.ensembleRef.name
-                : !has(oldSelf.ensembleRef)'
+              rule: 'has(self.ensembleRef) ? has(oldSelf.ensembleRef) && self.ensembleRef == oldSelf.ensembleRef : !has(oldSelf.ensembleRef)'
+            - fieldPath: .elections
+              message: 'curatorLatch cannot be used with ensembleRef.namespace: its path could be another namespace''s'
+              rule: '!has(self.ensembleRef) || !has(self.ensembleRef.__namespace__) || !has(self.elections) || self.elections.all(e,
+                !has(e.curatorLatch))'
             - fieldPath: .ensemble
               message: 'ensemble.backend cannot change: old and new pods would elect on different stores'
               rule: 'has(self.ensemble) == has(oldSelf.ensemble) || (has(self.ensemble) ? self.ensemble.backend : oldSelf.ensemble.backend)
@@ -1367,8 +1379,8 @@ spec:
               gate: Proxy
               drainTimeout: 2s
               paused: false
-              service: *id017
-              agent: *id018
+              service: *id016
+              agent: *id017
               networkPolicy: false
           status:
             properties:
@@ -1534,7 +1546,7 @@ spec:
                         result:
                           type: string
                           description: Its result, or that of its last try.
-                      required: &id019
+                      required: &id018
                       - scheduledTime
                       type: object
                       description: The run under way. It has a `result` if it has timed out and the app still works on it.
@@ -1561,7 +1573,7 @@ spec:
                         result:
                           type: string
                           description: Its result, or that of its last try.
-                      required: *id019
+                      required: *id018
                       type: object
                       description: A run that was asked for by hand, until it has ended.
                     lastTriggered:
@@ -1587,7 +1599,7 @@ spec:
                         result:
                           type: string
                           description: Its result, or that of its last try.
-                      required: *id019
+                      required: *id018
                       type: object
                       description: The last such run that has ended.
                     lastFailure:
@@ -1613,7 +1625,7 @@ spec:
                         result:
                           type: string
                           description: Its result, or that of its last try.
-                      required: *id019
+                      required: *id018
                       type: object
                       description: The last run that failed. A later success does not replace it.
                     results:
@@ -1640,7 +1652,7 @@ spec:
                           result:
                             type: string
                             description: Its result, or that of its last try.
-                        required: *id019
+                        required: *id018
                         type: object
                       type: array
                       description: The last ten runs, newest first.

@@ -8,13 +8,14 @@ from pydantic import ConfigDict, Field, model_validator
 from tenure.common import names
 from tenure.common.durations import millis
 from tenure.election.records import Declared, Roster
-from tenure.resources.ensemble import TWO_STORES, EnsembleSpec
-from tenure.resources.fields import ElectionName, Model, Reference, Resources, duration, keyed_by, rule, rules
+from tenure.resources.ensemble import EnsembleSpec
+from tenure.resources.fields import ElectionName, Model, Resources, duration, keyed_by, rule, rules
 from tenure.resources.health import HealthSpec
 from tenure.resources.hooks import REPLICATION_RULES, HooksSpec, ReplicationSpec
 from tenure.resources.jobs import JobSpec
 from tenure.resources.placement import PlacementSpec
 from tenure.resources.ports import PortSpec, ServiceSpec, gate_number_in_cel, with_distinct_gates
+from tenure.resources.sharing import ENSEMBLE_REF_RULES, TWO_STORES, EnsembleReference
 
 
 def _declared_in_cel(item: str) -> str:
@@ -62,12 +63,7 @@ class AgentSpec(Model):
 _GATED = "!has(self.ports) || self.gate == 'None' || "
 _RULES = rules(
     rule("!has(self.ensemble) || !has(self.ensembleRef)", "set ensemble or ensembleRef, not both", "ensembleRef"),
-    rule(
-        "has(self.ensembleRef) ? has(oldSelf.ensembleRef) && self.ensembleRef.name == oldSelf.ensembleRef.name"
-        " : !has(oldSelf.ensembleRef)",
-        f"ensembleRef cannot be changed, added or removed: {TWO_STORES}",
-        "ensembleRef",
-    ),
+    *ENSEMBLE_REF_RULES,
     # The rules inside `ensemble` run only if it is in both the old and the new spec. This one covers adding and
     # removing it, since a group without it uses Raft.
     rule(
@@ -167,8 +163,9 @@ class GroupSpec(Model):
     placement: PlacementSpec | None = None
     """Where leaders should sit, and whether they are moved there."""
     ensemble: EnsembleSpec | None = None
-    """The group's own Ensemble, named like it. By default three Raft nodes."""
-    ensemble_ref: Reference | None = None
+    """The group's own Ensemble, named like it; `{}` is three Raft nodes. A group with neither this nor `ensembleRef`
+    uses the chart's shared ensemble if that is enabled when the group is made, and otherwise gets its own."""
+    ensemble_ref: EnsembleReference | None = None
     """An Ensemble to share, in place of the group's own. It cannot be changed, added or removed."""
     service: ServiceSpec = ServiceSpec()
     """Settings for the leader Services."""
