@@ -894,10 +894,9 @@ spec:
                 type: object
                 description: How the app replicates. With it, no acknowledged write is lost at a change of leader.
               paused:
-                description: 'Stops automatic changes of leader, for maintenance. A transfer and a terminating pod still hand
-                  over. Default: false'
                 type: boolean
-                default: false
+                description: Stops automatic changes of leader, for maintenance. A transfer and a terminating pod still hand
+                  over.
               placement:
                 properties:
                   preferNodes:
@@ -1378,7 +1377,6 @@ spec:
             default:
               gate: Proxy
               drainTimeout: 2s
-              paused: false
               service: *id016
               agent: *id017
               networkPolicy: false

@@ -158,7 +158,7 @@ class GroupSpec(Model):
     were added cannot lead."""
     replication: ReplicationSpec | None = None
     """How the app replicates. With it, no acknowledged write is lost at a change of leader."""
-    paused: bool = False
+    paused: bool | None = None
     """Stops automatic changes of leader, for maintenance. A transfer and a terminating pod still hand over."""
     placement: PlacementSpec | None = None
     """Where leaders should sit, and whether they are moved there."""
@@ -194,7 +194,7 @@ class GroupSpec(Model):
         ungated = self.ports if self.gate == "None" else []
         return replace(
             roster,
-            paused=self.paused,
+            paused=bool(self.paused),
             rebalances=bool(self.placement and self.placement.rebalance_after),
             drain_timeout_ms=millis(self.drain_timeout),
             health=self.health.record() if self.health else None,
