@@ -72,7 +72,7 @@ class UnreadyLeaders:
                 tenure = self._tenures[election] = TenureReadiness(election, entry["token"])
             successor, wait = tenure.replacement(entry, members, roster, presences)
             waits += [wait] if wait else []
-            if successor and not tenure.transfer_requested:
+            if successor and not tenure.transfer_requested and not roster.paused:
                 await request_transfer(store, objects.keys_of(group), election, tenure.token, successor.uid)
                 tenure.transfer_requested = True
                 message = (
