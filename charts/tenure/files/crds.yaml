@@ -603,14 +603,14 @@ spec:
                         type: object
                         description: A request to the member's own app. It succeeds with a status from 200 to 299.
                       timeout:
-                        description: 'How long the hook may take. It has then failed, and a command is killed. Default: 30s'
                         maxLength: 32
                         type: string
+                        description: How long the hook may take. It has then failed, and a command is killed. By default 5s
+                          for `position`, 10m for `follow`, and 30s for the others.
                         x-kubernetes-validations: &id012
                         - message: must be a duration from 100ms to 24h, written like 2s, 1500ms or 1m30s
                           rule: self.matches('^ *(([0-9]{1,6}([.][0-9]{1,6})?|[.][0-9]{1,6}) ?(ms|s|m|h) *){1,4}$') && duration(self.replace('
                             ', '')) >= duration('100ms') && duration(self.replace(' ', '')) <= duration('24h')
-                        default: 30s
                     type: object
                     x-kubernetes-validations: &id013
                     - message: a hook needs exactly one of exec and httpPost
@@ -694,11 +694,11 @@ spec:
                         type: object
                         description: A request to the member's own app. It succeeds with a status from 200 to 299.
                       timeout:
-                        description: 'How long the hook may take. It has then failed, and a command is killed. Default: 30s'
                         maxLength: 32
                         type: string
+                        description: How long the hook may take. It has then failed, and a command is killed. By default 5s
+                          for `position`, 10m for `follow`, and 30s for the others.
                         x-kubernetes-validations: *id012
-                        default: 30s
                     type: object
                     x-kubernetes-validations: *id013
                     description: Makes the app take writes. It runs before the gate opens.
@@ -780,11 +780,11 @@ spec:
                         type: object
                         description: A request to the member's own app. It succeeds with a status from 200 to 299.
                       timeout:
-                        description: 'How long the hook may take. It has then failed, and a command is killed. Default: 30s'
                         maxLength: 32
                         type: string
+                        description: How long the hook may take. It has then failed, and a command is killed. By default 5s
+                          for `position`, 10m for `follow`, and 30s for the others.
                         x-kubernetes-validations: *id012
-                        default: 30s
                     type: object
                     x-kubernetes-validations: *id013
                     description: Makes the app replicate from the leader. It runs on the other members, once the leader serves.
@@ -866,11 +866,11 @@ spec:
                         type: object
                         description: A request to the member's own app. It succeeds with a status from 200 to 299.
                       timeout:
-                        description: 'How long the hook may take. It has then failed, and a command is killed. Default: 30s'
                         maxLength: 32
                         type: string
+                        description: How long the hook may take. It has then failed, and a command is killed. By default 5s
+                          for `position`, 10m for `follow`, and 30s for the others.
                         x-kubernetes-validations: *id012
-                        default: 30s
                     type: object
                     x-kubernetes-validations: *id013
                     description: Makes the app stop taking writes. It runs after the gate has shut, and when an agent starts.
@@ -1372,8 +1372,8 @@ spec:
                 writes'
               rule: '!has(self.replication) || self.gate != ''None'''
             - fieldPath: .replication
-              message: replication.copies needs hooks.position, which says how much of the data a member holds
-              rule: '!has(self.replication) || has(self.hooks) && has(self.hooks.position)'
+              message: replication.copies needs hooks.position and hooks.promote, which read and write the epoch in the data
+              rule: '!has(self.replication) || has(self.hooks) && has(self.hooks.position) && has(self.hooks.promote)'
             default:
               gate: Proxy
               drainTimeout: 2s
@@ -1479,12 +1479,56 @@ spec:
                     agentVersion:
                       type: string
                       description: The release of its agent.
+                    uid:
+                      type: string
+                      description: With hooks, the pod's UID.
+                    phase:
+                      type: string
+                      description: 'With hooks: `Waiting`, `Joining`, `Following`, `Promoting`, `Serving`, `Demoting` or `Stopped`.'
+                    followedToken:
+                      format: int64
+                      type: integer
+                      description: The token of the leader that it replicates from, once it has that leader's data.
+                    position:
+                      type: string
+                      description: What its hook `position` printed. While the group has a leader, it is refreshed about once
+                        a minute.
+                    hookError:
+                      type: string
+                      description: The hook that last failed, the cause and its last lines of output. It stays until that
+                        hook succeeds.
                   required:
                   - name
                   - eligible
                   type: object
                 type: array
                 description: Each pod with the group's label, and whether it can lead.
+              promotion:
+                properties:
+                  keepers:
+                    items:
+                      type: string
+                    type: array
+                    description: With `replication`, the pods that may hold acknowledged writes. The list outlives the store's
+                      data.
+                  forgotten:
+                    items:
+                      type: string
+                    type: array
+                    description: Those of them that were named in the annotation `tenure.dev/forget`, and have yet to leave
+                      the list.
+                  positionsTime:
+                    type: string
+                    description: When the members' positions were last refreshed.
+                  transfersCalledOff:
+                    format: int64
+                    type: integer
+                    description: How many transfers were called off.
+                  calledOffBecause:
+                    type: string
+                    description: Why the last of those was.
+                type: object
+                description: With hooks, what concerns all members' data.
               jobs:
                 items:
                   properties:

@@ -3,12 +3,16 @@
 from collections.abc import Sequence
 from typing import Annotated
 
+from msgspec.structs import replace
 from pydantic import ConfigDict, Field
 
+from tenure.common.durations import millis
+from tenure.election.records import Hook, Hooks
 from tenure.resources.fields import DNS_LABEL, Model, duration, rule, rules
 from tenure.resources.jobs import HttpPost
 
 MAX_COPIES = 9
+DEFAULT_TIMEOUTS = {"position": "5s", "promote": "30s", "follow": "10m", "demote": "30s"}
 
 # These compare fields of the group's spec, so they stand on it.
 REPLICATION_RULES = [
@@ -18,8 +22,8 @@ REPLICATION_RULES = [
         "replication",
     ),
     rule(
-        "!has(self.replication) || has(self.hooks) && has(self.hooks.position)",
-        "replication.copies needs hooks.position, which says how much of the data a member holds",
+        "!has(self.replication) || has(self.hooks) && has(self.hooks.position) && has(self.hooks.promote)",
+        "replication.copies needs hooks.position and hooks.promote, which read and write the epoch in the data",
         "replication",
     ),
 ]
@@ -43,8 +47,15 @@ class HookSpec(Model):
     """A command in the app's container. It succeeds by exiting with 0."""
     http_post: HttpPost | None = None
     """A request to the member's own app. It succeeds with a status from 200 to 299."""
-    timeout: str = duration("30s", "100ms", "24h")
-    """How long the hook may take. It has then failed, and a command is killed."""
+    timeout: str | None = duration(None, "100ms", "24h")
+    """How long the hook may take. It has then failed, and a command is killed. By default 5s for `position`, 10m for
+    `follow`, and 30s for the others."""
+
+    def record(self, name: str) -> Hook:
+        timeout_ms = millis(self.timeout or DEFAULT_TIMEOUTS[name])
+        if post := self.http_post:
+            return Hook(path=post.path, port=post.port, timeout_ms=timeout_ms)
+        return Hook(command=tuple(self.exec.command if self.exec else ()), timeout_ms=timeout_ms)
 
 
 class HooksSpec(Model):
@@ -77,6 +88,11 @@ class HooksSpec(Model):
     @property
     def needs_runner(self) -> bool:
         return any(hook.exec for hook in self.by_name.values())
+
+    def record(self, replication: "ReplicationSpec | None") -> Hooks:
+        """The hooks as agents read them from the roster."""
+        hooks = {name: hook.record(name) for name, hook in self.by_name.items()}
+        return replace(Hooks(container=self.container or "", copies=replication.copies if replication else 0), **hooks)
 
     def container_in(self, containers: Sequence[str]) -> str:
         """In which of a pod's containers commands run. Raises ValueError."""

@@ -57,6 +57,29 @@ class MemberStatus(Model):
     """From the pod's annotation `tenure.dev/priority`."""
     agent_version: str | None = None
     """The release of its agent."""
+    uid: str | None = None
+    """With hooks, the pod's UID."""
+    phase: str | None = None
+    """With hooks: `Waiting`, `Joining`, `Following`, `Promoting`, `Serving`, `Demoting` or `Stopped`."""
+    followed_token: Int64 | None = None
+    """The token of the leader that it replicates from, once it has that leader's data."""
+    position: str | None = None
+    """What its hook `position` printed. While the group has a leader, it is refreshed about once a minute."""
+    hook_error: str | None = None
+    """The hook that last failed, the cause and its last lines of output. It stays until that hook succeeds."""
+
+
+class PromotionStatus(Model):
+    keepers: list[str] | None = None
+    """With `replication`, the pods that may hold acknowledged writes. The list outlives the store's data."""
+    forgotten: list[str] | None = None
+    """Those of them that were named in the annotation `tenure.dev/forget`, and have yet to leave the list."""
+    positions_time: str | None = None
+    """When the members' positions were last refreshed."""
+    transfers_called_off: Int64 | None = None
+    """How many transfers were called off."""
+    called_off_because: str | None = None
+    """Why the last of those was."""
 
 
 class RunStatus(Model):
@@ -126,6 +149,8 @@ class GroupStatus(Model):
     """Each election, those registered at run time too."""
     members: list[MemberStatus] | None = None
     """Each pod with the group's label, and whether it can lead."""
+    promotion: PromotionStatus | None = None
+    """With hooks, what concerns all members' data."""
     jobs: list[JobStatus] | None = None
     """Each job's progress and last runs."""
     conditions: list[GroupCondition] | None = Field(None, json_schema_extra=keyed_by("type"))
