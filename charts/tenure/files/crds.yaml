@@ -1399,6 +1399,25 @@ spec:
                 type: integer
                 description: The longest lease that may still be running. A store that lost its data elects nobody for this
                   long.
+              ensemble:
+                properties:
+                  name:
+                    description: The Ensemble's name.
+                    maxLength: 253
+                    type: string
+                  namespace:
+                    description: Its namespace.
+                    maxLength: 63
+                    type: string
+                  own:
+                    description: Whether it was made for this group, and is deleted with it.
+                    type: boolean
+                required:
+                - name
+                - namespace
+                - own
+                type: object
+                description: The Ensemble that it elects on. It is chosen before the first pod is admitted, and never changes.
               store:
                 type: string
                 description: The kind of store that holds its leases. The group uses no other, even if its Ensemble is made

@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from tenure.resources.fields import Model, StatusCondition, keyed_by
+from tenure.resources.sharing import EnsembleBinding
 
 Int64 = Annotated[int, Field(json_schema_extra={"format": "int64"})]
 
@@ -143,6 +144,8 @@ class GroupStatus(Model):
     """The number of registered members."""
     largest_lease_ms: int | None = None
     """The longest lease that may still be running. A store that lost its data elects nobody for this long."""
+    ensemble: EnsembleBinding | None = None
+    """The Ensemble that it elects on. It is chosen before the first pod is admitted, and never changes."""
     store: str | None = None
     """The kind of store that holds its leases. The group uses no other, even if its Ensemble is made again."""
     elections: list[ElectionStatus] | None = None

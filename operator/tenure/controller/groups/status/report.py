@@ -50,7 +50,8 @@ def status(group: Obj, facts: Facts) -> Obj:
     standings = candidacy.assess_all(facts.roster, facts.presences) if facts.roster else {}
     members = [_member(group, pod, facts, standings.get(pod.uid)) for pod in facts.pods if not pod.finished]
     elected = _leader_elected(group, members, facts)
-    return {name: value for name, value in old.items() if name in ("leader", "token", "store", "largestLeaseMs")} | {
+    kept = "leader", "token", "ensemble", "store", "largestLeaseMs"
+    return {name: value for name, value in old.items() if name in kept} | {
         "observedGeneration": group["metadata"]["generation"],
         "memberCount": len(facts.roster.members) if facts.roster else old.get("memberCount", 0),
         "elections": [*_declared(group, facts), *_runtime(group, facts)],
