@@ -185,6 +185,7 @@ class Hook(Part, frozen=True, kw_only=True):
     command: tuple[str, ...] = ()
     path: str = "/"
     port: int | str = 0  # a number, or the name of a container port
+    headers: tuple[JobHeader, ...] = ()
     timeout_ms: int = 30_000
 
 

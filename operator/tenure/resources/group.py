@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field, model_validator
 
 from tenure.common import names
 from tenure.common.durations import millis
-from tenure.election.records import Declared, Roster
+from tenure.election.records import Declared, Hooks, Roster
 from tenure.resources.ensemble import EnsembleSpec
 from tenure.resources.fields import ElectionName, Model, Resources, duration, keyed_by, rule, rules
 from tenure.resources.health import HealthSpec
@@ -202,6 +202,7 @@ class GroupSpec(Model):
             ungated_ports={port.label: port.target for port in ungated if port.protocol == "TCP"},
             elections=tuple(Declared(name=name, curator_latch=latches.get(name, "")) for name in self.election_names),
             jobs=tuple(job.record() for job in self.jobs),
+            hooks=self.hooks.record(self.replication) if self.hooks else Hooks(),
         )
 
     @property
