@@ -22,7 +22,7 @@ def condition(
 
     An agent that has not reported yet is not waited for, because it reads the roster before it does anything else.
     """
-    paused = objects.spec_of(group).paused
+    paused = bool(objects.spec_of(group).paused)
     said = {pod.name: presences[pod.uid].paused for pod in pods if pod.agent_running and pod.uid in presences}
     changing = PAUSING if paused else RESUMING
     if (roster is not None and roster.paused) != paused:
