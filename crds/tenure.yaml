@@ -1495,6 +1495,9 @@ spec:
                       format: int64
                       type: integer
                       description: From the pod's annotation `tenure.dev/priority`.
+                    preferred:
+                      type: boolean
+                      description: True if its Node has the labels of `spec.placement.preferNodes`.
                     agentVersion:
                       type: string
                       description: The release of its agent.
@@ -1726,7 +1729,8 @@ spec:
                 items:
                   properties:
                     type:
-                      description: '`Ready`, `LeaderElected`, `Synced`, `PodsCurrent`, `JobsValid`, `GateBypassed` or `PortsOpen`.'
+                      description: '`Ready`, `LeaderElected`, `Synced`, `PodsCurrent`, `JobsValid`, `GateBypassed`, `PortsOpen`
+                        or `Paused`.'
                       type: string
                     status:
                       description: Whether it holds.

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from tenure.controller.runtime.kinds import Obj
 
-_GOOD = {"GateBypassed": "False"}  # every other condition is good when it is true
+_GOOD = {"GateBypassed": "False", "Paused": "False"}  # every other condition is good when it is true
 _UNBOUNDED = 4096  # the terminal wraps long lines, and a pipe gets them whole
 
 
@@ -86,7 +86,8 @@ def _election(election: Obj) -> Sequence[object]:
 
 
 def _member(member: Obj) -> Sequence[object]:
-    verdict = "yes" if member["eligible"] else f"no: {member.get('reason')}"
+    yes = "yes, on a preferred node" if member.get("preferred") else "yes"
+    verdict = yes if member["eligible"] else f"no: {member.get('reason')}"
     ready = {True: "yes", False: "no", None: None}[member.get("ready")]
     return member["name"], member.get("priority"), member.get("agentVersion"), ready, verdict
 

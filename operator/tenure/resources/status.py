@@ -12,7 +12,7 @@ Int64 = Annotated[int, Field(json_schema_extra={"format": "int64"})]
 
 class GroupCondition(StatusCondition):
     type: str
-    """`Ready`, `LeaderElected`, `Synced`, `PodsCurrent`, `JobsValid`, `GateBypassed` or `PortsOpen`."""
+    """`Ready`, `LeaderElected`, `Synced`, `PodsCurrent`, `JobsValid`, `GateBypassed`, `PortsOpen` or `Paused`."""
 
 
 class TenureStatus(Model):
@@ -56,6 +56,8 @@ class MemberStatus(Model):
     """Whether all its app's containers are ready. Ready members are preferred, but the others can lead too."""
     priority: Int64 | None = None
     """From the pod's annotation `tenure.dev/priority`."""
+    preferred: bool | None = None
+    """True if its Node has the labels of `spec.placement.preferNodes`."""
     agent_version: str | None = None
     """The release of its agent."""
     uid: str | None = None

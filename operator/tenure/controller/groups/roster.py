@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tenure.common import names
 from tenure.controller.ensembles.identity import fits
-from tenure.controller.groups import lookups, objects, revisions
+from tenure.controller.groups import lookups, objects, preferred, revisions
 from tenure.controller.groups.disagreement import Disagreement
 from tenure.controller.groups.members import MemberPod
 from tenure.controller.runtime import kinds
@@ -164,7 +164,8 @@ class RosterWriter:
         ]
         old_agents = lookups.outdated_agents(self._context, group, pods)
         outdated = revisions.behind_a_rollout(pods, history) | {pod.uid for pod in pods if pod.name in old_agents}
-        return wanted(group, pods, stored, store.default_lease_ms, outdated)
+        roster = wanted(group, pods, stored, store.default_lease_ms, outdated)
+        return preferred.marked(cache, group, pods, roster)
 
     def _choose(self, own: Roster, stored: Roster | None) -> tuple[Roster, float | None]:
         """The roster to store now, and for how long, if it is a concession to another replica."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from tenure.controller.groups import lookups, objects
+from tenure.controller.groups.rebalancer import Rebalancer
 from tenure.controller.groups.roster import RosterWriter
 from tenure.controller.groups.routing.core import Route
 from tenure.controller.groups.routing.evidence import Routed
@@ -28,6 +29,7 @@ class GroupState:
         self.roster_refusal: str | None = None  # why the store will not take the roster
         self.routers: dict[str, ElectionRouter] = {}
         self.unready_leaders = UnreadyLeaders(context)
+        self.rebalancer = Rebalancer(context)
         self.reporter = StatusReporter(context)
         self.watcher = StoreWatcher(None, objects.keys_of(group), self._routed, changed)
         self._context = context

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tenure.common import names
-from tenure.controller.groups import objects
+from tenure.controller.groups import objects, pause
 from tenure.controller.groups.members import MemberPod
 from tenure.controller.groups.status import jobs
 from tenure.controller.groups.status.poller import PollResult
@@ -67,6 +67,7 @@ def status(group: Obj, facts: Facts) -> Obj:
                 jobs.valid(group, facts.presences),
                 _gate_bypassed(facts),
                 _ports_open(group, facts),
+                pause.condition(group, facts.pods, facts.roster, facts.presences),
             ],
         ),
     }
@@ -129,12 +130,14 @@ def _runtime(group: Obj, facts: Facts) -> list[Obj]:
 def _member(group: Obj, pod: MemberPod, facts: Facts, standing: candidacy.Candidacy | None) -> MemberStatus:
     reason = _pod_fault(group, pod, facts) or (standing or candidacy.assess(facts.roster, pod.uid)).reason
     presence = facts.presences.get(pod.uid)
+    listed = facts.roster.member(pod.uid) if facts.roster else None
     return MemberStatus(
         name=pod.name,
         eligible=not reason,
         reason=reason or None,
         ready=pod.ready,
         priority=pod.priority,
+        preferred=True if listed and listed.preferred else None,
         agent_version=presence.version if presence else None,
     )
 
@@ -196,6 +199,8 @@ def _why_vacant(group: Obj, election: str, members: Sequence[MemberStatus], fact
             f"the group has no pods. Put the label {label} in a pod template, or scale it up. If that is done,"
             " `kubectl get events --field-selector reason=FailedCreate` says why pods are refused."
         )
+    if why := pause.why_vacant(group, election, facts.roster):
+        return pause.PAUSED, why
     kept_out = {
         pod.name: facts.presences[pod.uid].kept_out.get(election) for pod in facts.pods if pod.uid in facts.presences
     }
