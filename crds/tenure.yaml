@@ -365,7 +365,7 @@ spec:
                 - name
                 x-kubernetes-list-type: map
               jobs:
-                description: Requests that are sent to the leader's own app on a schedule.
+                description: Requests to the leader's own app, or commands in its containers, on a schedule.
                 items:
                   description: A request that the leader's agent sends to its app on a schedule.
                   properties:
@@ -921,6 +921,39 @@ spec:
                         ', '')) >= duration('1s') && duration(self.replace(' ', '')) <= duration('24h')
                 type: object
                 description: Where leaders should sit, and whether they are moved there.
+              runOnLeader:
+                items:
+                  properties:
+                    container:
+                      description: The container's name. It needs a `command`.
+                      maxLength: 63
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                      type: string
+                    election:
+                      description: 'Whose leader runs it. Default: main'
+                      maxLength: 40
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                      type: string
+                      default: main
+                    grace:
+                      description: 'In a planned handover, how long the `preStop` hook and the command together get before
+                        SIGKILL. Default: 10s'
+                      maxLength: 32
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be a duration from 0s to 1h, written like 2s, 1500ms or 1m30s
+                        rule: self.matches('^ *(([0-9]{1,6}([.][0-9]{1,6})?|[.][0-9]{1,6}) ?(ms|s|m|h) *){1,4}$') && duration(self.replace('
+                          ', '')) >= duration('0s') && duration(self.replace(' ', '')) <= duration('1h')
+                      default: 10s
+                  required:
+                  - container
+                  type: object
+                maxItems: 8
+                type: array
+                description: Containers whose command runs only while their member leads. It applies to new pods.
+                x-kubernetes-list-map-keys:
+                - container
+                x-kubernetes-list-type: map
               ensemble:
                 description: The group's own Ensemble, named like it; `{}` is three Raft nodes. A group with neither this
                   nor `ensembleRef` uses the chart's shared ensemble if that is enabled when the group is made, and otherwise
@@ -1300,6 +1333,10 @@ spec:
               message: each job's election must be main or be listed in spec.elections
               rule: '!has(self.jobs) || self.jobs.all(j, j.election == ''main'' || has(self.elections) && self.elections.exists(e,
                 e.name == j.election))'
+            - fieldPath: .runOnLeader
+              message: each election in runOnLeader must be main or be listed in spec.elections
+              rule: '!has(self.runOnLeader) || self.runOnLeader.all(r, r.election == ''main'' || has(self.elections) && self.elections.exists(e,
+                e.name == r.election))'
             - fieldPath: .ports
               message: two ports of one election have the same port number
               rule: '!has(self.ports) || self.ports.all(a, self.ports.exists_one(b, a.port == b.port && a.protocol == b.protocol

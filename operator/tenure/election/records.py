@@ -157,7 +157,7 @@ class JobHeader(Part, frozen=True, kw_only=True):
 
 
 class Job(Part, frozen=True, kw_only=True):
-    """A scheduled request to the leader's app."""
+    """A scheduled request to the leader's app, or a command in one of its containers."""
 
     name: str
     schedule: str
@@ -171,6 +171,8 @@ class Job(Part, frozen=True, kw_only=True):
     latest_only: bool = False  # one run stands for all the times that are due
     retries: int = 0
     headers: tuple[JobHeader, ...] = ()
+    command: tuple[str, ...] = ()  # in place of the request, whose `path` and `port` agents of 0.1.0 still require
+    container: str = ""  # in which it runs; empty if the pod has only one
     hidden_election: str = ""  # the real one, while `election` is NO_ELECTION
 
     @property

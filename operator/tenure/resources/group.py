@@ -15,6 +15,7 @@ from tenure.resources.hooks import REPLICATION_RULES, HooksSpec, ReplicationSpec
 from tenure.resources.jobs import JobSpec
 from tenure.resources.placement import PlacementSpec
 from tenure.resources.ports import PortSpec, ServiceSpec, gate_number_in_cel, with_distinct_gates
+from tenure.resources.run_on_leader import RunOnLeaderSpec
 from tenure.resources.sharing import ENSEMBLE_REF_RULES, TWO_STORES, EnsembleReference
 
 
@@ -81,6 +82,11 @@ _RULES = rules(
         f"!has(self.jobs) || self.jobs.all(j, {_declared_in_cel('j')})",
         "each job's election must be main or be listed in spec.elections",
         "jobs",
+    ),
+    rule(
+        f"!has(self.runOnLeader) || self.runOnLeader.all(r, {_declared_in_cel('r')})",
+        "each election in runOnLeader must be main or be listed in spec.elections",
+        "runOnLeader",
     ),
     rule(
         "!has(self.ports) || self.ports.all(a, self.ports.exists_one(b, "
@@ -152,7 +158,7 @@ class GroupSpec(Model):
     elections: list[ElectionSpec] = Field(default=[], max_length=16, json_schema_extra=keyed_by("name"))
     """More elections among the same members. `main` always exists."""
     jobs: list[JobSpec] = Field(default=[], max_length=32, json_schema_extra=keyed_by("name"))
-    """Requests that are sent to the leader's own app on a schedule."""
+    """Requests to the leader's own app, or commands in its containers, on a schedule."""
     hooks: HooksSpec | None = None
     """What tells an app that keeps data to lead or to follow, in the election `main`. Pods that were made before hooks
     were added cannot lead."""
@@ -162,6 +168,11 @@ class GroupSpec(Model):
     """Stops automatic changes of leader, for maintenance. A transfer and a terminating pod still hand over."""
     placement: PlacementSpec | None = None
     """Where leaders should sit, and whether they are moved there."""
+    # No default in the schema, which would change the spec of every group that is already stored.
+    run_on_leader: list[RunOnLeaderSpec] | None = Field(
+        default=None, max_length=8, json_schema_extra=keyed_by("container")
+    )
+    """Containers whose command runs only while their member leads. It applies to new pods."""
     ensemble: EnsembleSpec | None = None
     """The group's own Ensemble, named like it; `{}` is three Raft nodes. A group with neither this nor `ensembleRef`
     uses the chart's shared ensemble if that is enabled when the group is made, and otherwise gets its own."""
