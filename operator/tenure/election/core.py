@@ -193,6 +193,10 @@ class Lease:
         allowed = running and self.phase(now) in (Phase.SERVING, Phase.DRAINING)
         return self._grant(now, seconds, grantee) if allowed else None
 
+    def reserve(self, now: float, grantee: Hashable) -> float | None:
+        """As `promise`, in any phase of a tenure. It is for processes that the agent itself starts and stops."""
+        return None if self.phase(now) is Phase.FOLLOWING else self._grant(now, math.inf, grantee)
+
     def _grant(self, now: float, seconds: float, grantee: Hashable) -> float:
         until = min(self.deadline, now + seconds, now + hold_time(self.terms.lease_ms))
         if grantee not in self._promises:
