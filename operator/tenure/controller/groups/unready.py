@@ -63,8 +63,10 @@ class UnreadyLeaders:
     ) -> float | None:
         """Returns the seconds until it should be called again, if any."""
         members, waits = lookups.members_of(self._context, group), []
+        # A standby whose command does not run is always ready, which says nothing of how it would do as the leader.
+        with_standbys = {each.election for each in objects.spec_of(group).run_on_leader or ()}
         for election, entry in objects.routed_entries(group).items():
-            if "leaderUid" not in entry:
+            if "leaderUid" not in entry or election in with_standbys:
                 self._tenures.pop(election, None)
                 continue
             tenure = self._tenures.get(election)
