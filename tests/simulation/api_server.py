@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from tenure.common.names import LEADER
-from tenure.controller.groups.routing.core import Mark, PodId, PodView, Route
+from tenure.controller.groups.routing.core import NO_PULSE, Mark, PodId, PodView, Pulse, Route
 from tenure.raft.admin.plan import Founding
 from tests.simulation.members import GROUP_UID
 from tests.simulation.world import Machine
@@ -44,6 +44,11 @@ class Slice:
     pod: PodId | None = None
     intact: bool = True
     written: dict | None = None  # its endpoints and ports, as an operator last wrote them
+    pulse: tuple[Mark, Pulse] | None = None  # the last that was written, and the mark that came with it
+
+    @property
+    def position(self):
+        return self.mark, self.pulse[1] if self.pulse and self.pulse[0] == self.mark else NO_PULSE
 
 
 class ApiServer(Machine):
@@ -57,6 +62,7 @@ class ApiServer(Machine):
         self._revisions = defaultdict(str)
         self._watches = defaultdict(dict)
         self._forged = set()
+        self._holders = {}  # by token
         self._newest_label = 0
         self.put(ENSEMBLES, GROUP, EnsembleObject("", len(ensemble.nodes), len(ensemble.nodes)))
         self.put(GROUPS, GROUP, Group(GROUP_UID, "", lease_ms, lease_ms))
@@ -143,8 +149,14 @@ class ApiServer(Machine):
         self.world.check(new.status.mark >= old.status.mark, "P4", f"status goes back from {_show(old.status.mark)}")
 
     def _check_slice(self, writer, name, old, new):
-        self.note(f"{writer} points {name} at {_show(new.mark, new.pod)}")
-        self.world.check(new.mark >= old.mark, "P4", f"{name} goes back from {_show(old.mark)}")
+        check, pulse = self.world.check, new.position[1]
+        self.note(f"{writer} points {name} at {_show(new.mark, new.pod)}" + (f", {pulse}" if pulse != NO_PULSE else ""))
+        check(new.position >= old.position, "P4", f"{name} goes back from {_show(old.mark)}, {old.position[1]}")
+        if new.pod and not pulse.suspected:
+            holder = self._holders.setdefault(new.mark.token, new.pod)
+            check(new.pod == holder, "P4", f"{name} leaves {holder.uid} with no suspicion")
+        if pulse != old.position[1] and new.mark == old.mark:
+            self.world.counts["detours" if pulse.suspected else "wrong suspicions"] += 1
 
     def _check_pod(self, writer, pod, old, new):
         self.note(f"{writer} labels {pod.uid} {new.role} with {_show(new.mark)}")

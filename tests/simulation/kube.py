@@ -11,7 +11,8 @@ from tenure.common import names
 from tenure.controller.admission import injection
 from tenure.controller.groups import objects
 from tenure.controller.groups.routing import marks, services, slices
-from tenure.controller.groups.routing.core import Mark
+from tenure.controller.groups.routing.core import NO_PULSE, Mark
+from tenure.controller.groups.routing.marks import pulse_of
 from tenure.controller.runtime import kinds
 from tenure.controller.runtime.kube import ApiError, Kube
 from tenure.controller.runtime.owned import adopted
@@ -79,6 +80,8 @@ def render(kind, name, record):
     target = _target(name)
     empty = slices.empty(_FIRST_GROUP, target, record.mark)
     empty["metadata"] |= {"uid": target.name, "resourceVersion": record.version}
+    if record.pulse:
+        empty["metadata"]["annotations"] |= marks.pulse_annotations(ELECTION, record.pulse[0].token, record.pulse[1])
     service = target.service | {"metadata": target.service["metadata"] | {"resourceVersion": record.version}}
     return [(kinds.SERVICES, service), (kinds.SLICES, empty | ((record.intact and record.written) or {}))]
 
@@ -91,6 +94,8 @@ def _changes(kind, body):
     marked = {"mark": marks.mark_of(body, ELECTION)} if kinds.annotations(body) else {}
     if kind == PODS:
         return {"role": kinds.labels(body)[ROLE]} | marked
+    if (pulse := pulse_of(body, ELECTION)) != NO_PULSE:
+        marked["pulse"] = marked["mark"], pulse
     written = {field: body[field] for field in ("endpoints", "ports")}
     return {"pod": next(iter(slices.listed_pods(body)), None), "intact": True, "written": written} | marked
 

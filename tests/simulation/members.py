@@ -5,6 +5,7 @@ import math
 from contextlib import suppress
 
 from tenure.common import clock
+from tenure.controller.groups.routing.testimony import Testimony
 from tenure.election.fencing import StaleToken, fenced_txn
 from tenure.election.keys import Keys
 from tenure.election.membership import Membership
@@ -43,12 +44,13 @@ class Referee:
                 same = other is member and held == token
                 world.check(same, "P1", f"{member.name} leads with {token} while {other.name} {how} {held}")
         world.check(token > self.newest_token, "P2", f"{member.name} leads with {token} after {self.newest_token}")
-        world.check(token not in self._ended, "P2", f"{member.name} leads with {token}, which it said had ended")
+        resumed = (member, token) in self._ended
+        world.check(not resumed, "P2", f"{member.name} leads with {token}, which it said had ended")
         world.check(not self.closed, "closing", f"{member.name} leads after the group was closed")
         self.newest_token = token
 
     def said_ended(self, member, token):
-        self._ended.add(token)
+        self._ended.add((member, token))  # a standby is asked too, and speaks only for itself
         self.world.check(member.token() != token, "P2", f"{member.name} says {token} ended, and leads with it")
 
     def evidence_found(self, operator, token):
@@ -141,7 +143,9 @@ class Member(Machine):
         """The agent's answer to the operator."""
         if ended := self.election.ended(token):
             self.referee.said_ended(self, token)
-        answer(ended)
+        record = self.election.record
+        renewals = record.renewals if record and record.token == token else None
+        answer(Testimony(self.uid, ended, renewals, self.election.candidacy.may_lead))
 
     def step_down(self, to_uid=""):
         self.do(lambda: self.process.spawn(self.election.step_down("the application stepped down", to_uid)))

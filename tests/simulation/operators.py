@@ -1,4 +1,4 @@
-"""An operator replica. It runs production's cache, evidence, route writer and roster writer, and its decisions on
+"""An operator replica. It runs production's cache, evidence, router and roster writer, and its decisions on
 closing, transfers and the ensemble's membership. The watches and the loops that call these parts are a model."""
 
 import asyncio
@@ -9,8 +9,10 @@ from msgspec.structs import replace
 
 from tenure.controller.groups import objects
 from tenure.controller.groups.roster import GroupStore, RosterWriter
-from tenure.controller.groups.routing import evidence
-from tenure.controller.groups.routing.writer import Goal, RouteWriter
+from tenure.controller.groups.routing import evidence, marks, testimony
+from tenure.controller.groups.routing.core import NO_PULSE
+from tenure.controller.groups.routing.marks import pulse_of
+from tenure.controller.groups.routing.router import ElectionRouter
 from tenure.controller.runtime import kinds
 from tenure.controller.runtime.cache import Cache
 from tenure.controller.runtime.context import OperatorOptions
@@ -36,7 +38,9 @@ class Operator(Machine):
         self._api, self._ensemble, self._referee = api, ensemble, referee
         self.watch_lag = 0.002
         self.reports_loss_of = ""  # a cluster
-        self.world.tune(evidence, agent_says_ended=lambda *question: self.world.running.ask_agent(*question))
+        self.routes_early = True  # if not, it is blind to pulses, as release 0.1.0 is
+        self.world.tune(testimony, ask=lambda *question: self.world.running.ask_agent(*question))
+        self.world.tune(marks, pulse_of=lambda *of: pulse_of(*of) if self.world.running.routes_early else NO_PULSE)
 
     def boot(self):
         self._store = Client(self, self._ensemble)
@@ -46,8 +50,15 @@ class Operator(Machine):
             self._cache.watch(kind)
         self._context = SimpleNamespace(kube=self._kube, cache=self._cache, options=OperatorOptions(image=IMAGE))
         self._roster_writer = RosterWriter(self._context)
-        self._said = ""
-        self._tracker = evidence.Tracker(self._store, KEYS, ELECTION, self._routed, self._route_changed)
+        self._said, self._roster = "", None
+        self.tracker = evidence.Tracker(
+            self._store,
+            KEYS,
+            ELECTION,
+            self._routed,
+            self._route_changed,
+            self._roster_for_standbys,
+        )
         self._changed = asyncio.Event()
         for kind in KINDS:
             self.process.spawn(self._watch(kind))
@@ -57,7 +68,7 @@ class Operator(Machine):
     def transfer(self, to_uid):
         async def request():
             with suppress(StoreError):
-                await admin.request_transfer(self._store, KEYS, ELECTION, self._tracker.route.token, to_uid)
+                await admin.request_transfer(self._store, KEYS, ELECTION, self.tracker.route.token, to_uid)
 
         self.do(lambda: self.process.spawn(request()))
 
@@ -82,7 +93,7 @@ class Operator(Machine):
                     self._cache.on_event(real_kind, "MODIFIED", obj)
             self._listed.add(kind)
             self._changed.set()
-            self._tracker.wake()
+            self.tracker.wake()
 
     @property
     def _group(self):
@@ -91,39 +102,46 @@ class Operator(Machine):
     async def _track(self):
         while not self._group:
             await asyncio.sleep(0.01)
-        await self._tracker.run()
+        await self.tracker.run()
 
     def _routed(self):
         route = objects.route_in_status(self._group, ELECTION)
         return evidence.Routed(route, "an address", objects.largest_lease_ms(self._group))
 
+    def _roster_for_standbys(self):
+        return self._roster if self.routes_early else None
+
     def _route_changed(self):
         self._changed.set()
         # A record that is closed ends the route at once, since the group is going anyway.
-        if (route := self._tracker.route).pod is None and self._tracker.cause != admin.DELETED:
+        if (route := self.tracker.route).pod is None and self.tracker.cause != admin.DELETED:
             self._referee.evidence_found(self, route.token)
 
-    async def ask_agent(self, address, pod, election, token):
+    async def ask_agent(self, address, pod, election, token, timeout):
         member = next(member for member in self._referee.members if member.uid == pod.uid)
-        return await call(self, member, member.evidence, token, API_TIMEOUT) is True
+        answer = await call(self, member, member.evidence, token, timeout)
+        return None if answer is SILENCE else answer
 
     # Routing
 
     async def _keep_routing(self):
-        # The tracker follows the first group's store, so each write is made in that group's name.
-        first_group = {"metadata": {"namespace": NAMESPACE, "name": GROUP, "uid": GROUP_UID}}
+        router, again = ElectionRouter(self._context, ELECTION, lambda: None), None
+        group = None  # the tracker follows the first group's store, so each write is made in that group's name
         while True:
             await self._changed.wait()
             self._changed.clear()
             if len(self._listed) < len(KINDS):
                 continue
-            tracker = self._tracker
-            goal = Goal(tracker.route, tracker.record, tracker.cause)
+            if not (group := self._group if kinds.uid_of(self._group) == GROUP_UID else group):
+                return
             self._kube.count_afresh()
             try:
-                await RouteWriter(self._context, first_group, ELECTION, goal).run(lambda: tracker.route != goal.route)  # noqa: B023
+                wait = await router.route(group, self.tracker, None)
             except ApiError:
-                self._changed.set()
+                wait = 0.0
+            if again:
+                again.cancel()
+            again = None if wait is None else self.process.later(wait, self._changed.set)
 
     # The ensemble
 
@@ -173,7 +191,7 @@ class Operator(Machine):
 
     async def _keep_roster(self, group):
         entry = await self._store.get(KEYS.roster)
-        seen = decode(entry.value, Roster) if entry else None
+        self._roster = seen = decode(entry.value, Roster) if entry else None
         await self._roster_writer.keep(group, GroupStore(self._store, "Raft", DEFAULT_LEASE_MS), seen)
 
     async def _delete_group(self, group):

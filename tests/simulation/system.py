@@ -25,6 +25,7 @@ CALM = {
     "disk_latency": 0.005,
     "watch_lag": 0.002,
     "stale_reads": False,
+    "old_operator": False,
 }
 
 
@@ -49,6 +50,7 @@ class Plan:
     message_size: int
     stale_reads: bool
     longest_stop: float
+    old_operator: bool  # the second replica routes as release 0.1.0 does
 
     @classmethod
     def of(cls, seed, **fixed):
@@ -76,6 +78,7 @@ class Plan:
             "message_size": rng.choice([1, 4, 1024]),
             "stale_reads": rng.random() < 0.3,
             "longest_stop": rng.choice([0.01, 0.2, 2.0]),
+            "old_operator": rng.random() < 0.3,
         }
         return cls(**drawn | fixed)
 
@@ -103,6 +106,7 @@ class System:
         self.referee = Referee(world)
         self.api = ApiServer(self.ensemble, plan.lease_ms)
         self.operators = [Operator(self.api, self.ensemble, self.referee, f"operator{n}") for n in (1, 2)]
+        self.operators[1].routes_early = not plan.old_operator
         self.customers = [
             Customer(self.ensemble, self.history, f"client{n}", world.span(0.1, 1.0)) for n in range(plan.customers)
         ]

@@ -14,8 +14,9 @@ def check(statuses=A_THEN_B, served=(), labels=(), routes=(), label="tenure.dev/
         return {"spec": {"ports": PORTS}, "status": {"elections": [{"name": "main", "token": token, "leader": holder}]}}
 
     def route(pod):
-        endpoints = [{"addresses": ["10.0.0.1"], "targetRef": {"name": pod}}]
-        return {"metadata": {"labels": {"kubernetes.io/service-name": "app-leader"}}, "endpoints": endpoints}
+        pod, marks = (pod, {}) if isinstance(pod, str) else pod
+        metadata = {"labels": {"kubernetes.io/service-name": "app-leader"}, "annotations": marks}
+        return {"metadata": metadata, "endpoints": [{"addresses": ["10.0.0.1"], "targetRef": {"name": pod}}]}
 
     leader = {"metadata": {"labels": {"tenure.dev/group": "app", label: "leader"}}}
     entry = {"group": "app", "port": 8080, "method": "GET", "via_agent": True, **request}
@@ -84,3 +85,11 @@ def test_two_labels_at_one_moment_break_p4():
 def test_a_label_or_a_route_that_goes_back_breaks_p4():
     assert check(labels="aba") == ["P4"]
     assert check(routes="aba") == ["P4"]
+
+
+def test_only_a_suspicion_of_the_marked_token_excuses_a_route_to_a_standby():
+    def detour(pulse):
+        return "c", {"mark.tenure.dev/main": "7:leading", "mark.tenure.dev/main.pulse": pulse}
+
+    assert check(routes=["a", detour("7:30:suspected"), "a", "b"]) == []
+    assert check(routes=["a", detour("7:30:renewed"), "a"]) == check(routes=[detour("6:30:suspected")]) == ["P4"]

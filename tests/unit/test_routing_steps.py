@@ -7,8 +7,10 @@ from tenure.controller.groups.routing.core import (
     Mark,
     PodId,
     PodView,
+    Pulse,
     Refresh,
     Route,
+    Sighting,
     SliceView,
     View,
     WritePod,
@@ -112,3 +114,21 @@ def test_a_damaged_slice_is_mended_alone():
 def test_a_retired_election_leaves_no_label_but_a_mark_that_stops_late_writes():
     told = story(Route(7), settled(retired=True, slices=[]))
     assert told == ["a None 7e", "status 7 None", "refresh", "b None 0e", "c None 0e"]
+
+
+def test_a_holder_that_is_being_promoted_gets_only_the_slices_that_lead_to_its_gate():
+    slices = [SliceView("own", "1", LEADING_7), SliceView("extra", "1", LEADING_7, gated=False)]
+    assert story(Route(7, A), settled(slices=slices, promoting=Route(8, B))) == ["slices own -> b"]
+
+
+def test_a_member_that_has_not_followed_the_leader_has_no_role():
+    assert story(Route(7, A), settled(PodView(C, "1", "follower", follows=False))) == ["refresh", "c None 0e"]
+
+
+def test_a_suspicion_moves_no_label_and_no_slice_that_goes_around_the_gate():
+    gated, direct = SliceView("own", "1", LEADING_7, can_detour=True), SliceView("extra", "1", LEADING_7)
+    suspicion = Sighting(7, 30, B)
+    step = next_step("g", Route(7, A), settled(slices=[gated, direct]), suspicion)
+    assert step == WriteSlices((gated,), Route(7, A), Pulse(30, suspected=True), B)
+    assert next_step("g", Route(7, A), settled(slices=[replace(gated, pulse=step.pulse), direct]), suspicion) is None
+    assert next_step("g", Route(7, A), settled(slices=[gated]), Sighting(6, 99, B)) is None

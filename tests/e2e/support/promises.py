@@ -1,8 +1,8 @@
 """Checks P1, P2 and P4 on what a scenario left behind: watch histories, and the apps' logs of what they served.
 
 A group's status names each tenure's token and holder. Whatever follows the leader (the requests served, the
-label, each EndpointSlice) must pass through those tenures in order. A tenure too short to reach the status shows
-as a skipped token, and may have been anybody's.
+label, each EndpointSlice but for its detours) must pass through those tenures in order. A tenure too short to reach the
+status shows as a skipped token, and may have been anybody's.
 """
 
 import itertools
@@ -125,13 +125,22 @@ def _labelled(pods, group, election):
     return [(0, pod) for moment in pods for pod in _leaders(moment).get((group, names.role_label(election)), [])]
 
 
+def is_detour(endpoint_slice):
+    """Whether a slice is marked as leading to a standby, while the leader of its token is suspected to have died."""
+    marks = endpoint_slice["metadata"].get("annotations", {})
+    return any(
+        pulse.endswith(":suspected") and marks.get(name.removesuffix(".pulse")) == pulse.split(":")[0] + ":leading"
+        for name, pulse in marks.items()
+    )
+
+
 def _routes(slices, pods, service):
     """{slice: [(0, pod)]} for the slices of one Service."""
     owners = {pod.get("status", {}).get("podIP"): name for moment in pods for name, pod in moment.objects.items()}
     routes = {}
     for moment in slices:
         for name, body in moment.objects.items():
-            if body["metadata"].get("labels", {}).get("kubernetes.io/service-name") == service:
+            if body["metadata"].get("labels", {}).get("kubernetes.io/service-name") == service and not is_detour(body):
                 for endpoint in body.get("endpoints") or []:
                     if endpoint.get("conditions", {}).get("ready") is False:
                         continue  # a former leader that drains gets no new connections

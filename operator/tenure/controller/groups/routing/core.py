@@ -13,6 +13,14 @@ that only rises. For a route with token t:
 Only the pod in status is ever labelled, and status moves off a pod only once that pod's mark says that its tenure
 has ended. So no two pods carry the label, whatever the order of the writes.
 
+While a leader is only suspected to have died, its slices may lead to a standby, whose gate holds or forwards. No label
+moves for that. Within one token a slice's `Pulse` orders these detours: a suspicion beats the renewal that it waited
+after, and the next renewal beats the suspicion. The mark stays (t, leading), so a replica that knows no pulses, as one
+of 0.1.0, still orders tenures rightly. It only takes a detour for damage, and points the slice at the leader again.
+
+With hooks, a new holder leads only once its app has been promoted. Until then it gets only the slices that go through
+its gate, which holds their connections.
+
 The caller carries out the step, updates its view from the answer (after a conflict, from a new read) and asks again.
 """
 
@@ -28,6 +36,17 @@ class Mark:
 
     token: int = 0
     ended: bool = True
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class Pulse:
+    """Orders the writes to one slice under one mark."""
+
+    renewals: int = 0
+    suspected: bool = False  # the renewal after that many is overdue
+
+
+NO_PULSE = Pulse()
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +68,18 @@ class Route:
 
 
 @dataclass(frozen=True, slots=True)
+class Sighting:
+    """The newest renewal that a replica has seen. With a standby, it suspects that there will be no other."""
+
+    token: int = 0
+    renewals: int = 0
+    standby: PodId | None = None
+
+
+NO_SIGHTING = Sighting()
+
+
+@dataclass(frozen=True, slots=True)
 class PodView:
     id: PodId
     version: str
@@ -56,6 +87,7 @@ class PodView:
     mark: Mark = Mark()
     member: bool = True  # has the group's label, and an agent of this group UID
     finished: bool = False  # none of its containers will run again
+    follows: bool = True  # its app replicates from the leader, or the group has no hook for that
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +96,11 @@ class SliceView:
     version: str
     mark: Mark = Mark()
     intact: bool = True  # its addresses and ports are what its mark calls for
+    pulse: Pulse = NO_PULSE
+    standby: PodId | None = None  # the pod that it leads to on suspicion
+    can_detour: bool = False  # all its ports would lead to gates of the sighting's standby
+    follows_labels: bool = False  # its Service has a selector, so Kubernetes lists the labelled pod as well
+    gated: bool = True  # all its ports are gates
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +115,8 @@ class View:
     gone: frozenset[PodId] = frozenset()  # the API server said so; missing from the cache is not enough
     retired: bool = False  # the group is being deleted, or the election has left its spec
     fresh: bool = False  # the group was read from the API server during this attempt
+    may_wait: bool = False  # the route is so new that there is time for `Wait`
+    promoting: Route | None = None  # a holder whose app is not promoted yet
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,11 +132,18 @@ class Refresh:
 
 
 @dataclass(frozen=True, slots=True)
+class Wait:
+    """Stop here, and ask again once `may_wait` is over."""
+
+
+@dataclass(frozen=True, slots=True)
 class WriteSlices:
-    """Point these slices at the route, in any order."""
+    """Point these slices at the standby, or else at the route, in any order. With no pulse, each keeps its own."""
 
     slices: tuple[SliceView, ...]
     route: Route
+    pulse: Pulse | None = None
+    standby: PodId | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,13 +159,15 @@ class WriteStatus:
     route: Route
 
 
-Step = LookUp | Refresh | WriteSlices | WritePod | WriteStatus
+Step = LookUp | Refresh | Wait | WriteSlices | WritePod | WriteStatus
 
 
-def next_step(group_uid: str, route: Route, view: View) -> Step | None:
+def next_step(group_uid: str, route: Route, view: View, sighting: Sighting = NO_SIGHTING) -> Step | None:
     """`route` is the newest that the store of `group_uid` has shown. None: there is nothing more to do."""
     if _is_another_group(group_uid, view):
         return None
+    if step := _hold_for_promotion(view):
+        return step
     if _status_is_ahead(route, view):
         route = view.status  # its writer may have died before step 4
     if route.pod and _has_ended(route.pod, view):
@@ -127,13 +175,23 @@ def next_step(group_uid: str, route: Route, view: View) -> Step | None:
     if route.pod and route.pod not in view.pods:
         return LookUp(route.pod)
     return (
-        _point_slices(route, view)
+        _unlabel_ahead_of_marks(route, view)
+        or _point_slices(route, view)
         or _fence_predecessor(route, view)
         or _record(route, view)
         or _repair(_unlabel_impostor(view), view)
         or _label_leader(route, view)
+        or _follow_pulse(route, view, sighting)
         or _repair(_mend_slices(route, view) or _label_follower(view), view)
     )
+
+
+def _hold_for_promotion(view: View) -> Step | None:
+    route = view.promoting
+    if route is None or route.pod is None or route.pod not in view.pods or _has_ended(route.pod, view):
+        return None
+    behind = tuple(each for each in view.slices if each.gated and _slice_is_behind(each, route))
+    return WriteSlices(behind, route) if behind else None
 
 
 # The four steps
@@ -167,6 +225,34 @@ def _label_leader(route: Route, view: View) -> Step | None:
     return WritePod(pod, LEADER, route.mark)
 
 
+# Early routing
+
+
+def _follow_pulse(route: Route, view: View, sighting: Sighting) -> Step | None:
+    if route.pod is None or sighting.token != route.token:
+        return None
+    current = [each for each in view.slices if _shows(each, route)]
+    suspicion, renewal = Pulse(sighting.renewals, suspected=True), Pulse(sighting.renewals)
+    if sighting.standby and (due := tuple(e for e in current if e.can_detour and _pulse_is_behind(e, suspicion))):
+        return WriteSlices(due, route, suspicion, sighting.standby)
+    # A renewal is written only over a suspicion, so that a healthy leader costs no write.
+    due = tuple(each for each in current if each.pulse.suspected and _pulse_is_behind(each, renewal))
+    return WriteSlices(due, route, renewal) if due else None
+
+
+def _unlabel_ahead_of_marks(route: Route, view: View) -> Step | None:
+    """When the standby has won, only its predecessor's label still sends traffic astray.
+
+    Any write to a slice, even of a mark, would use up kube-proxy's sync and keep that label in effect for a second.
+    """
+    behind = [each for each in view.slices if _slice_is_behind(each, route)]
+    arrived = [each for each in behind if route.pod and each.standby == route.pod]
+    if not view.may_wait or route == view.status or not any(each.follows_labels for each in arrived):
+        return None
+    others = tuple(each for each in behind if each not in arrived)
+    return WriteSlices(others, route) if others else _fence_predecessor(route, view) or Wait()
+
+
 # Repairs, which move no mark
 
 
@@ -196,7 +282,7 @@ def _bystanders(view: View) -> list[PodView]:
 
 
 def _resting_role(pod: PodView, view: View) -> str | None:
-    return FOLLOWER if pod.member and not view.retired else None
+    return FOLLOWER if pod.member and pod.follows and not view.retired else None
 
 
 # The conditions
@@ -212,6 +298,14 @@ def _status_is_ahead(route: Route, view: View) -> bool:
 
 def _slice_is_behind(each: SliceView, route: Route) -> bool:
     return each.mark < route.mark
+
+
+def _shows(each: SliceView, route: Route) -> bool:
+    return each.mark == route.mark
+
+
+def _pulse_is_behind(each: SliceView, pulse: Pulse) -> bool:
+    return each.pulse < pulse
 
 
 def _is_gone(pod: PodId, view: View) -> bool:

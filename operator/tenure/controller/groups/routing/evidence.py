@@ -1,24 +1,24 @@
 """Follows one election's record, and turns it into a route that only rises.
 
-A new tenure is routed at once. An end needs evidence: a release, a record that the store confirms has stood still
-for a whole lease, or the word of the holder's agent. Silence alone may be this replica's own fault.
+A new tenure is routed at once, or with hooks as soon as it serves. An end needs evidence: a release, a record that the
+store confirms has stood still for a whole lease, or the word of the holder's agent. Silence alone may be this replica's
+own fault.
 """
 
 import asyncio
-import json
 import logging
 from collections.abc import Callable
-from contextlib import aclosing, suppress
+from contextlib import aclosing, closing, suppress
 from dataclasses import dataclass
-from http import HTTPStatus
-from urllib.parse import urlencode
 
-from tenure.common import clock, names, web_client
+from tenure.common import clock
 from tenure.common.waiting import wait_for_event
+from tenure.controller.groups.routing import testimony
 from tenure.controller.groups.routing.core import PodId, Route
+from tenure.controller.groups.routing.suspicion import Suspicion
 from tenure.election.core import EXPIRED
 from tenure.election.keys import Keys
-from tenure.election.records import BadValue, Record, State, decode
+from tenure.election.records import BadValue, Record, Roster, State, decode
 from tenure.election.values import follow
 from tenure.store.base import Committed, Conflict, Store, StoreError
 
@@ -48,7 +48,13 @@ class Tracker:
     """Follows one election. `route` is the newest that it has evidence for, and `changed` is called when that moves."""
 
     def __init__(
-        self, store: Store | None, keys: Keys, election: str, routed: Callable[[], Routed], changed: Callable[[], None]
+        self,
+        store: Store | None,
+        keys: Keys,
+        election: str,
+        routed: Callable[[], Routed],
+        changed: Callable[[], None],
+        roster: Callable[[], Roster | None] = lambda: None,
     ) -> None:
         self.route = Route()
         self.route_since = clock.now()
@@ -56,6 +62,10 @@ class Tracker:
         self.cause = ""  # why the route's token ended, or the one before it
         self.in_doubt = False  # a leader is routed, its renewals are not seen, and nothing says that it has ended
         self.curator_leader: str | None = None
+        self.suspicion = Suspicion(keys, election, roster, changed)
+        self.served_token: int | None = None  # of the last tenure whose app was promoted; None without hooks
+        self._unserved = Route()  # the newest tenure that was seen before it served
+        self._unserved_since = 0.0  # when the first such tenure after the route's was seen
         self._store = store
         self._key = keys.record(election)
         self._election = election
@@ -73,7 +83,14 @@ class Tracker:
             return False
         return clock.now() < self._heard_at + self.record.lease_ms / 1000 / 3
 
+    @property
+    def promoting(self) -> Route | None:
+        """The holder, while its app is not promoted yet."""
+        held = self.record is not None and self.record.state is State.HELD
+        return self._unserved if held and self._unserved.mark > self.route.mark else None
+
     def wake(self) -> None:
+        self._route_holder()
         self._news.set()
 
     def observe(self, record: Record | None, version: str | None) -> None:
@@ -83,31 +100,55 @@ class Tracker:
         # After a rollback of the store, renewals of an older token say nothing for the one that is routed.
         if record is None or record.token >= self._judged_token:
             self._heard_at = clock.now()
-        if record and record.holder and record.state is State.HELD:
-            if record.token > self.route.token:
-                age = clock.unix_ms() - record.at_ms
-                log.info("%s: %s claimed token %d, %d ms ago", self._key, record.holder.name, record.token, age)
-            self._advance(Route(record.token, PodId(record.holder.name, record.holder.uid)), record.cause)
+        self.suspicion.observe(record)
         self.wake()
 
+    def _route_holder(self) -> None:
+        record = self.record
+        if record is None or record.holder is None or record.token <= self.route.token:
+            return
+        route, held = Route(record.token, PodId(record.holder.name, record.holder.uid)), record.state is State.HELD
+        # A tenure that status already shows may be from before the hooks.
+        if self.served_token in (None, record.token) or record.token <= self._routed().route.token:
+            if held:
+                age = clock.unix_ms() - record.at_ms
+                log.info("%s: %s claimed token %d, %d ms ago", self._key, record.holder.name, record.token, age)
+                self._advance(route, record.cause)
+        elif route.mark > self._unserved.mark:
+            if self._unserved.mark <= self.route.mark:
+                self._unserved_since = clock.now()
+            self._unserved = route
+            self._changed()
+
     async def run(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            if self._store:
-                tasks.create_task(self._follow(self._store))
-            while True:
-                self._news.clear()
-                wait = await self._judge()
-                await wait_for_event(self._news, wait)
+        with closing(self.suspicion):
+            async with asyncio.TaskGroup() as tasks:
+                if self._store:
+                    tasks.create_task(self._follow(self._store))
+                while True:
+                    self._news.clear()
+                    waits = self._end_predecessor(), await self._judge()
+                    await wait_for_event(self._news, min((each for each in waits if each is not None), default=None))
 
     async def _follow(self, store: Store) -> None:
         async with aclosing(follow(store, self._key, Record)) as states:
             async for state in states:
                 self.observe(*(state or (None, None)))
 
+    def _end_predecessor(self) -> float | None:
+        """Takes the route off the last leader if the next is slow to be promoted. Returns when to look again."""
+        if self._unserved.mark <= self.route.mark or self.record is None:
+            return None
+        if (left := self._unserved_since + GRACE - clock.now()) > 0:
+            return left
+        if (last := max(self._routed().route, self.route, key=lambda each: each.mark)).token < self._unserved.token:
+            self._advance(Route(last.token), self.record.cause)
+        return None
+
     async def _judge(self) -> float | None:
         """Looks for evidence that the newest known tenure has ended. Returns when to look again."""
         routed = self._routed()
-        route = max(routed.route, self.route, key=lambda each: each.mark)
+        route = max(routed.route, self.route, self._unserved, key=lambda each: each.mark)
         if route.token != self._judged_token:
             self._judged_token, self._heard_at = route.token, clock.now()
         record, version, heard_at = self.record, self._version, self._heard_at
@@ -163,13 +204,5 @@ class Tracker:
 
 
 async def agent_says_ended(address: str, pod: PodId, election: str, token: int) -> bool:
-    if not address:
-        return False
-    target = f"{names.AGENT_EVIDENCE_PATH}?{urlencode({'election': election, 'token': token})}"
-    try:
-        response = await web_client.request("GET", address, names.STATUS_PORT, target, timeout=ASK_TIMEOUT)
-        answer = json.loads(response.body) if response.status == HTTPStatus.OK else None
-    except (web_client.RequestFailed, ValueError):
-        return False
-    # Another pod may have the address by now.
-    return isinstance(answer, dict) and answer.get("uid") == pod.uid and answer.get("ended") is True
+    answer = await testimony.ask(address, pod, election, token, ASK_TIMEOUT)
+    return answer is not None and answer.ended

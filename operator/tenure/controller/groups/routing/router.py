@@ -22,6 +22,8 @@ from tenure.store.base import Store
 # moved to the successor, and this is a pod's default grace period.
 DRAIN_LINGER = 30.0
 RENEWAL_POLL = 0.2
+# After a standby has won: the time that Kubernetes gets to take the old leader out of the slices that follow labels.
+UNLABELLING = 0.3
 SUCCESSOR_WAIT = 2 * GRACE
 
 
@@ -35,6 +37,7 @@ class ElectionRouter:
         self._refusal_changed = refusal_changed
         self._counted_token: int | None = None
         self._drained = Route()  # the newest route whose former leaders need not stay in the slices
+        self._detour = Route(), 0.0  # the newest route that had one, and when that was last seen
         self._pod_missing: tuple[Route, float] | None = None  # a route, and since when its pod has been missing
 
     async def route(self, group: Obj, tracker: Tracker, store: Store | None) -> float | None:
@@ -42,10 +45,19 @@ class ElectionRouter:
         if self._election not in objects.spec_of(group).election_names:
             await self._retire(group, tracker.route)
             return None
-        if wait := self._wait_for_successor(group, tracker.route):
+        if wait := self._wait_for_successor(group, tracker.promoting or tracker.route):
             return wait
         drain_left, since = self._drain_left(group, tracker), tracker.route_since
-        goal = Goal(tracker.route, tracker.record, tracker.cause, draining=drain_left is not None)
+        wait_left = since + UNLABELLING - clock.now()
+        goal = Goal(
+            tracker.route,
+            tracker.record,
+            tracker.cause,
+            draining=drain_left is not None,
+            promoting=tracker.promoting,
+            sighting=tracker.suspicion.sighting,
+            may_wait=wait_left > 0,
+        )
         writer = RouteWriter(self._context, group, self._election, goal)
         try:
             await writer.run(superseded=lambda: tracker.route != goal.route)
@@ -53,11 +65,17 @@ class ElectionRouter:
             if error.refused and not self.refusal:
                 self._set_refusal(f"the API server refused a write that routes {self._election}: {error}")
             raise
+        finally:
+            if writer.met_detour:
+                self._detour, self._drained = (goal.route, clock.now()), Route()
         self._set_refusal(None)
+        if writer.waits:
+            return wait_left
         self._count(group, goal.route, writer.finished_at - since)
         if store and not kinds.deleting(group):
             await self._end_unroutable_tenure(group, goal.route, store)
-        return drain_left
+        # The tracker reports a renewal only if the suspicion was its own, and not another replica's.
+        return RENEWAL_POLL if writer.met_detour else drain_left
 
     def _wait_for_successor(self, group: Obj, newest: Route) -> float:
         """For how long to leave the route on a leader whose pod has just gone.
@@ -75,11 +93,16 @@ class ElectionRouter:
         return max(self._pod_missing[1] + SUCCESSOR_WAIT - clock.now(), 0.0)
 
     def _drain_left(self, group: Obj, tracker: Tracker) -> float | None:
-        """For how long former leaders stay in the slices. None if they do not, as after a lease that ran out."""
-        if tracker.route.pod is None or tracker.cause in ("", EXPIRED) or tracker.route == self._drained:
+        """For how long former leaders and standbys stay in the slices. None if they do not, as after a lapsed lease."""
+        detoured = self._detour[0] == tracker.route
+        if (
+            tracker.route.pod is None
+            or tracker.route == self._drained
+            or (tracker.cause in ("", EXPIRED) and not detoured)
+        ):
             return None
         drain = millis(objects.spec_of(group).drain_timeout) / 1000 + DRAIN_LINGER
-        if (left := tracker.route_since + drain - clock.now()) > 0:
+        if (left := (self._detour[1] if detoured else tracker.route_since) + drain - clock.now()) > 0:
             return left
         # Removing them costs kube-proxy a sync, and a failover within the next second would have to wait for another.
         if not tracker.just_renewed and not tracker.in_doubt:

@@ -65,11 +65,24 @@ def contents(group: Obj, target: Target, leader: MemberPod | None, former: Seque
     return metadata | {"endpoints": endpoints[: 1 + MAX_DRAINING], "ports": ports}
 
 
+def is_gated(group: Obj, target: Target, pod: MemberPod) -> bool:
+    """Whether all the traffic that the target would send to the pod passes a gate."""
+    return all(port["protocol"] == "TCP" and port["port"] in pod.gates.values() for port in _ports(group, target, pod))
+
+
+def can_stand_by(group: Obj, target: Target, standby: MemberPod, leader: MemberPod) -> bool:
+    """Whether the traffic for `leader` would meet only gates at `standby`.
+
+    Endpoints stay as they are: a load balancer that reads them takes far longer than a lease to change its targets.
+    """
+    ports = _ports(group, target, leader)
+    return target.kind != ENDPOINTS and bool(ports) and _can_drain(group, target, standby, ports)
+
+
 def _can_drain(group: Obj, target: Target, pod: MemberPod, ports: list[Obj]) -> bool:
     """A data plane may fall back on a terminating endpoint, so it must be a gate, which forwards to the leader."""
-    gated = all(port["protocol"] == "TCP" and port["port"] in pod.gates.values() for port in ports)
     alive = pod.is_member_of(group) and not pod.finished and bool(_address(pod, target))
-    return gated and alive and _ports(group, target, pod) == ports
+    return alive and is_gated(group, target, pod) and _ports(group, target, pod) == ports
 
 
 def _address(pod: MemberPod, target: Target) -> str:

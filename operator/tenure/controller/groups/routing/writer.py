@@ -1,7 +1,7 @@
 """Carries out routing's steps against the API server."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tenure.common import clock, names
@@ -9,14 +9,16 @@ from tenure.controller.groups import lookups, objects
 from tenure.controller.groups.members import MemberPod
 from tenure.controller.groups.routing import core as routing
 from tenure.controller.groups.routing import marks, slices
-from tenure.controller.groups.routing.core import PodId, Route
+from tenure.controller.groups.routing.core import NO_SIGHTING, PodId, Route, Sighting
 from tenure.controller.groups.routing.services import Target
+from tenure.controller.groups.status.followers import is_follower
 from tenure.controller.runtime import kinds
 from tenure.controller.runtime.context import OperatorContext
 from tenure.controller.runtime.kinds import GROUPS, MEMBER_PODS, SLICES, Obj
 from tenure.controller.runtime.kube import ApiError, StaleView
 from tenure.controller.runtime.owned import holds
 from tenure.controller.runtime.reporting import post_event
+from tenure.election.core import EXPIRED
 from tenure.election.records import Record
 
 POD_ENDED = "its pod is gone"
@@ -30,6 +32,9 @@ class Goal:
     record: Record | None = None
     cause: str = ""  # why the route's token ended, or the one before it
     draining: bool = False  # former leaders may still carry connections, so they stay in the slices as terminating
+    promoting: Route | None = None  # the holder in `record`, while its app is not promoted yet
+    sighting: Sighting = NO_SIGHTING
+    may_wait: bool = False
 
 
 class RouteWriter:
@@ -37,6 +42,8 @@ class RouteWriter:
 
     def __init__(self, context: OperatorContext, group: Obj, election: str, goal: Goal) -> None:
         self.finished_at = 0.0
+        self.waits = False  # it stopped short of the goal, as `may_wait` allowed
+        self.met_detour = False  # a slice of the goal's route was marked as suspected
         self._context = context
         self._group = group
         self._uid = kinds.uid_of(group)
@@ -53,8 +60,9 @@ class RouteWriter:
     async def run(self, superseded: Callable[[], bool] = lambda: False) -> None:
         """Raises StaleView after a conflict, and ApiError. Stops early for a newer goal, which gets its own run."""
         try:
-            while (view := self._view()) and (step := routing.next_step(self._uid, self._goal.route, view)):
-                if superseded():
+            while step := self._next_step():
+                self.waits = isinstance(step, routing.Wait)
+                if self.waits or superseded():
                     break
                 await self._take(step)
             self.finished_at = clock.now()
@@ -65,6 +73,10 @@ class RouteWriter:
                 await post_event(self._context.kube, self._group, reason, message, once=once, warning=lost)
         if self._failed:
             raise next(iter(self._failed.values()))
+
+    def _next_step(self) -> routing.Step | None:
+        view = self._view()
+        return routing.next_step(self._uid, self._goal.route, view, self._goal.sighting) if view else None
 
     def _view(self) -> routing.View | None:
         group = self._context.cache.get(GROUPS, *kinds.key_of(self._group))
@@ -78,6 +90,8 @@ class RouteWriter:
             ours = held and kinds.owned_by(held, group) and target.election == self._election
             if held and ours and target.name not in self._failed:
                 self._slices[target.name] = target, held
+                if marks.pulse_of(held, self._election).suspected:
+                    self.met_detour |= marks.mark_of(held, self._election) == self._goal.route.mark
         status = objects.route_in_status(group, self._election)
         return routing.View(
             group_uid=kinds.uid_of(group),
@@ -88,25 +102,51 @@ class RouteWriter:
             gone=frozenset(self._gone),
             retired=kinds.deleting(group) or self._election not in objects.spec_of(group).election_names,
             fresh=self._fresh,
+            promoting=self._goal.promoting,
+            may_wait=self._goal.may_wait,
         )
 
     def _pod_view(self, pod: MemberPod) -> routing.PodView:
         role, mark = pod.labels.get(names.role_label(self._election)), marks.mark_of(pod.reference, self._election)
-        version = kinds.version_of(pod.reference)
-        return routing.PodView(pod.id, version, role, mark, pod.is_member_of(self._group), pod.finished)
+        version, follows = kinds.version_of(pod.reference), is_follower(self._group, self._election, pod)
+        return routing.PodView(pod.id, version, role, mark, pod.is_member_of(self._group), pod.finished, follows)
 
     def _slice_view(self, target: Target, held: Obj, status: Route) -> routing.SliceView:
+        mark, pulse = marks.mark_of(held, self._election), marks.pulse_of(held, self._election)
+        # Any standby will do, and so will the leader, or replicas that chose differently would overwrite each other.
+        first = next(iter(slices.listed_pods(held)), None) if pulse.suspected else None
+        standby = first if self._can_stand_by(target, first, status) else None
+        holder = self._pods.get(route.pod) if (route := self._goal.promoting) and route.pod else None
         # Slices are mended only once status shows the route, so status says what this one should hold.
-        mark = marks.mark_of(held, self._election)
-        intact = mark != status.mark or holds(held, self._contents(target, held, status))
-        return routing.SliceView(target.name, kinds.version_of(held), mark, intact)
+        return routing.SliceView(
+            name=target.name,
+            version=kinds.version_of(held),
+            mark=mark,
+            intact=mark != status.mark or holds(held, self._contents(target, held, status, standby)),
+            gated=holder is not None and slices.is_gated(self._group, target, holder),
+            pulse=pulse,
+            standby=standby,
+            can_detour=self._can_stand_by(target, self._goal.sighting.standby, status),
+            follows_labels=not kinds.owned_by(target.service, self._group),
+        )
 
-    def _contents(self, target: Target, held: Obj, route: Route) -> Obj:
+    def _can_stand_by(self, target: Target, pod: PodId | None, status: Route) -> bool:
+        if pod is None or status.pod is None or pod == status.pod:
+            return False
+        standby, leader = self._pods.get(pod), self._pods.get(status.pod)
+        return bool(standby and leader and slices.can_stand_by(self._group, target, standby, leader))
+
+    def _contents(self, target: Target, held: Obj, route: Route, standby: PodId | None) -> Obj:
         # Only pods that the slice lists can stay in it, so one that any replica has removed is never put back.
         # A replica that has yet to hear of the route does not know whether they drain, and leaves them.
-        may_stay = slices.listed_pods(held) if self._goal.draining or route != self._goal.route else []
-        former = [self._pods[pod] for pod in may_stay if pod != route.pod and pod in self._pods]
-        return slices.contents(self._group, target, self._pods.get(route.pod) if route.pod else None, former)
+        draining = self._goal.draining or self.met_detour or standby or route != self._goal.route
+        if route == self._goal.promoting and self._goal.record and self._goal.record.cause in ("", EXPIRED):
+            draining = False
+        first = standby or route.pod
+        former = [
+            self._pods[pod] for pod in slices.listed_pods(held) if draining and pod != first and pod in self._pods
+        ]
+        return slices.contents(self._group, target, self._pods.get(first) if first else None, former)
 
     async def _take(self, step: routing.Step) -> None:
         kube, (namespace, name) = self._context.kube, kinds.key_of(self._group)
@@ -120,8 +160,8 @@ class RouteWriter:
                     self._outside[pod] = MemberPod.of(found)
                 else:
                     self._gone.add(pod)
-            case routing.WriteSlices(due, route):
-                await self._write_slices(due, route)
+            case routing.WriteSlices():
+                await self._write_slices(step)
             case routing.WritePod(pod, role, mark):
                 changes: Obj = {"labels": {names.role_label(self._election): role}}
                 if mark != pod.mark:
@@ -131,7 +171,7 @@ class RouteWriter:
             case routing.WriteStatus(version, route):
                 await self._write_status(version, route)
 
-    async def _write_slices(self, due: Sequence[routing.SliceView], route: Route) -> None:
+    async def _write_slices(self, step: routing.WriteSlices) -> None:
         # kube-proxy syncs at the first change and makes later ones wait a second. Sent all at once, any of them
         # may be the late one, so the slices of the group's own Service go ahead of the rest.
         def goes_first(each: routing.SliceView) -> bool:
@@ -139,15 +179,16 @@ class RouteWriter:
             return target.kind == SLICES and kinds.owned_by(target.service, self._group)
 
         for first in (True, False):
-            writes = [self._write_slice(each, route) for each in due if goes_first(each) == first]
+            writes = [self._write_slice(each, step) for each in step.slices if goes_first(each) == first]
             for result in await asyncio.gather(*writes, return_exceptions=True):
                 if result is not None:
                     raise result
 
-    async def _write_slice(self, view: routing.SliceView, route: Route) -> None:
+    async def _write_slice(self, view: routing.SliceView, step: routing.WriteSlices) -> None:
         target, held = self._slices[view.name]
-        changes = self._contents(target, held, route)
-        changes["metadata"]["annotations"] = marks.annotations(self._election, route.mark)
+        changes = self._contents(target, held, step.route, step.standby)
+        pulse = marks.pulse_annotations(self._election, step.route.token, step.pulse) if step.pulse else {}
+        changes["metadata"]["annotations"] = marks.annotations(self._election, step.route.mark) | pulse
         try:
             written = await self._context.kube.patch(target.kind, _at_version(held, view.version), changes)
             if not holds(written, changes):
