@@ -295,9 +295,9 @@ def test_a_follower_never_forwards_a_forwarded_connection(group):
 def test_evidence_tells_an_ended_tenure_from_a_running_one(group):
     a, b, _ = group.agents
     question = f"/v1/evidence?election=main&token={a.gauge('token'):.0f}"
-    assert json.loads(a.get(question)) == {"uid": "a", "ended": False}
+    assert json.loads(a.get(question)).items() >= {"uid": "a", "ended": False}.items()
     group.lead(b)
-    assert json.loads(a.get(question)) == {"uid": "a", "ended": True}
+    assert json.loads(a.get(question)).items() >= {"uid": "a", "ended": True}.items()
 
 
 @pytest.mark.parametrize(

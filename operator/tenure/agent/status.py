@@ -54,11 +54,16 @@ class StatusPort:
         except ValueError:
             raise web.HttpError(400, "token must be a whole number") from None
         async with self._evidence_turn:
-            ended = await run_on(self._main, self._has_ended, query.get("election", DEFAULT_ELECTION), token)
-        return web.json_response({"uid": self._membership.me.uid, "ended": ended})
+            answer = await run_on(self._main, self._testify, query.get("election", DEFAULT_ELECTION), token)
+        return web.json_response({"uid": self._membership.me.uid} | answer)
 
-    async def _has_ended(self, name: str, token: int) -> bool:
+    async def _testify(self, name: str, token: int) -> dict[str, object]:
         """Runs on the main thread: a snapshot does not show a token whose write is still on its way."""
         # `Membership.election` would make a missing one, which would let any pod start watches in the store.
         election = self._membership.elections.get(name)
-        return election is None or election.ended(token)
+        if election is None:
+            return {"ended": True}
+        # The operator routes early only to a member that could take over, and that has seen no later renewal.
+        record = election.record
+        renewals = record.renewals if record and record.token == token else None
+        return {"ended": election.ended(token), "renewals": renewals, "mayLead": election.candidacy.may_lead}
