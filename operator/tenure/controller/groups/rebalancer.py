@@ -43,6 +43,8 @@ class Rebalancer:
         move = placement.next_move(view, state, since, after_ms, clock.now(), clock.unix_ms())
         if not isinstance(move, Move):
             return move
+        if _is_still_routing(group, view):
+            return POLL_RETRY
         checks = {keys.rebalancing: version, keys.roster: roster_version}
         if await _is_still_able(store, keys, view, move) and await _request(store, keys, state, move, checks):
             names = {member.uid: member.name for member in roster.members}
@@ -74,6 +76,14 @@ class Rebalancer:
                 message = f"{member.name} did not keep an election that was moved to it, so the next move waits longer"
                 once = f"{uid}/{setback.at_ms}"
                 await post_event(self._context.kube, group, "RebalanceUndone", message, once=once, warning=True)
+
+
+def _is_still_routing(group: Obj, view: PlacementView) -> bool:
+    """Whether status lags a change of leader. A move then would compete with it for the same pods and status."""
+    seats = {name: view.seats.get(name) for name in objects.spec_of(group).election_names}
+    return any(
+        seat and seat.leader and objects.route_in_status(group, name).token < seat.token for name, seat in seats.items()
+    )
 
 
 async def _read(store: Store, keys: Keys) -> tuple[Rebalancing, str | None]:
