@@ -18,20 +18,27 @@ ANSWER_TIMEOUT = 3.0
 SILENT = "its agent does not answer"
 
 
+def is_silent(presence: Presence) -> bool:
+    return presence.roll_call and presence.ineligible == SILENT
+
+
 async def call(store: Store, keys: Keys, member: Member) -> Presence | None:
     """The member's fresh presence, if it answers. If not, it counts as unable until it does. Raises StoreError."""
     key = keys.member(member.name)
     entry = await store.get(key)
     if entry is None or (presence := decode(entry.value, Presence)).uid != member.uid:
         return None
-    asked = replace(presence, roll_call=True)
-    outcome = await store.txn({key: entry.version}, {key: encode(asked)})
-    if not isinstance(outcome, Committed):
-        return None
+    # A call that another replica has begun is joined. Writing it again would keep either from finding it unanswered.
+    asked, version = replace(presence, roll_call=True), entry.version
+    if not presence.roll_call:
+        outcome = await store.txn({key: version}, {key: encode(asked)})
+        if not isinstance(outcome, Committed):
+            return None
+        version = outcome.versions[key]
     with suppress(TimeoutError):
         async with asyncio.timeout(ANSWER_TIMEOUT), aclosing(follow(store, key, Presence)) as states:
             async for state in states:
                 if state and state[1] != entry.version and not state[0].roll_call:
                     return state[0]
-    await store.txn({key: outcome.versions[key]}, {key: encode(replace(asked, ineligible=SILENT))})
+    await store.txn({key: version}, {key: encode(replace(asked, ineligible=SILENT))})
     return None

@@ -7,7 +7,7 @@ from tenure.controller.groups.members import MemberPod
 from tenure.controller.runtime import kinds
 from tenure.controller.runtime.kinds import Obj
 from tenure.controller.runtime.reporting import Condition
-from tenure.election import candidacy
+from tenure.election import candidacy, roll_call
 from tenure.election.records import Presence, Roster
 
 CONDITION = "Paused"
@@ -21,9 +21,14 @@ def condition(
     """Its status is the spec's. Its reason says whether the running agents have confirmed that.
 
     An agent that has not reported yet is not waited for, because it reads the roster before it does anything else.
+    Nor is one that has missed a roll call: see `stragglers.py`.
     """
     paused = bool(objects.spec_of(group).paused)
-    said = {pod.name: presences[pod.uid].paused for pod in pods if pod.agent_running and pod.uid in presences}
+    said = {
+        pod.name: presence.paused
+        for pod in pods
+        if pod.agent_running and (presence := presences.get(pod.uid)) and not roll_call.is_silent(presence)
+    }
     changing = PAUSING if paused else RESUMING
     if (roster is not None and roster.paused) != paused:
         return Condition(CONDITION, paused, changing, "The ensemble has not been told yet. See the condition Ready.")
