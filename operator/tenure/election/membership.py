@@ -157,10 +157,10 @@ class Membership:
         self._presence_due.set()
 
     async def _follow_presence(self) -> None:
-        async with aclosing(self.store.watch(self.keys.member(self.me.name))) as entries:
-            async for entry in entries:
-                # Only a missing key is put back: two pods of one name must not overwrite each other in a loop.
-                if entry is None:
+        async with aclosing(follow(self.store, self.keys.member(self.me.name), Presence)) as states:
+            async for state in states:
+                # Another pod's presence is left alone: two pods of one name must not overwrite each other in a loop.
+                if state is None or (state[0].roll_call and state[0].uid == self.me.uid):
                     self._published = None
                     self._presence_due.set()
 
