@@ -10,6 +10,8 @@ class AppActivity:
 
     def __init__(self) -> None:
         self.sent_at: dict[int, float] = {}  # by the app's port
+        # Whether a port is rightly closed, since its server runs only on the leader. For the main thread alone.
+        self.is_dormant: Callable[[int], bool] = lambda _port: False
         self._subscribers: list[tuple[asyncio.AbstractEventLoop, Callable[[int], object]]] = []
         self._refusals_on_their_way: set[int] = set()
 

@@ -111,6 +111,10 @@ class Election:
         until = self._lease.extend(clock.now(), seconds, grantee)
         return 0.0 if until is None else until - asked_at
 
+    def reserve(self, token: int, grantee: Hashable) -> float | None:
+        """Until when a process that the agent runs under `token` may live. No release comes before `hand_back`."""
+        return self._lease.reserve(clock.now(), grantee) if self.held_token() == token else None
+
     def hand_back(self, grantee: Hashable) -> None:
         """The grantee has stopped, so a release need not wait for its promise."""
         self._lease.hand_back(grantee)

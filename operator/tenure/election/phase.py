@@ -26,6 +26,7 @@ class Step(Enum):
     """A point in a tenure at which the election waits for other parts of the agent. See `Election.add_step`."""
 
     PROMOTE = auto()  # before serving; if an action fails, the member hands over
+    START = auto()  # once promoted, and still before serving: a command that runs only on the leader comes up
     DRAIN = auto()  # open connections and running jobs finish
     GRACE = auto()  # the app stops its own work
     SHUT = auto()  # the gate confirms that it passes nothing more; if it does not, the lease is left to lapse

@@ -65,7 +65,7 @@ class TenureSteps:
         self._wanted = ""  # the UID of the successor that was last asked for
 
     def promote(self) -> None:
-        if self._actions.has(Step.PROMOTE):
+        if self._actions.has(Step.PROMOTE) or self._actions.has(Step.START):
             self._task = asyncio.create_task(self._promote())
         else:
             self._lease.enter(self.token, Phase.SERVING)
@@ -99,7 +99,7 @@ class TenureSteps:
             self._task.cancel()
 
     async def _promote(self) -> None:
-        if await self._actions.run(Step.PROMOTE, self.token):
+        if await self._actions.run(Step.PROMOTE, self.token) and await self._actions.run(Step.START, self.token):
             self._lease.enter(self.token, Phase.SERVING)
         else:
             self.hand_over("its promotion failed")

@@ -64,7 +64,7 @@ class Checker:
         try:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._watch_for_crash())
-                group.create_task(closed_ports.report(self._settings, self._membership))
+                group.create_task(closed_ports.report(self._settings, self._membership, self._activity))
                 checking: asyncio.Task[None] | None = None
                 while True:
                     changed.clear()
@@ -122,6 +122,8 @@ class Checker:
         host, port = self._target(check)
         if port is None:
             return Failure(f"its pod has no port named {check.port!r} for the health check", certain=True)
+        if self._activity.is_dormant(port):
+            return None
         if requests.sends_request(check):
             preamble = proxy_header(None, None) if port in self._settings.proxied_ports else b""
             return await self._within_timeout(check, host, port, requests.ask(check, host, port, preamble))
@@ -179,7 +181,7 @@ class Checker:
         """Records a failure if the app's port has closed, and returns whether it is open."""
         check = self._check
         host, port = self._target(check) if isinstance(check, Health) else (self._settings.address, self._first_port)
-        if port is None:
+        if port is None or self._activity.is_dormant(port):
             return False
         closed = await is_closed(host, port)
         # A probe that is a command may pass with the port closed, as in an app that opens it only once it leads.

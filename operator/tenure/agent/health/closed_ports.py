@@ -2,6 +2,7 @@
 
 import asyncio
 
+from tenure.agent.activity import AppActivity
 from tenure.agent.health.listening import is_closed, listening_sockets
 from tenure.agent.settings import Settings
 from tenure.common import clock
@@ -12,7 +13,7 @@ CLOSED_FOR = 5.0  # an app opens its ports one after another, so one is reported
 _MOST_LISTED = 8
 
 
-async def report(settings: Settings, membership: Membership) -> None:
+async def report(settings: Settings, membership: Membership, activity: AppActivity) -> None:
     """Keeps the member's presence up to date, for status to show. A closed port does not stop it from leading."""
     closed_since: dict[str, float] = {}
     while True:
@@ -20,7 +21,7 @@ async def report(settings: Settings, membership: Membership) -> None:
         closed_since = {name: since for name, since in closed_since.items() if name in ports}
         for name, target in ports.items():
             port = target if isinstance(target, int) else settings.named_ports.get(target)
-            if port and not await is_closed(settings.address, port):
+            if port and (activity.is_dormant(port) or not await is_closed(settings.address, port)):
                 closed_since.pop(name, None)
             elif now - closed_since.setdefault(name, now) >= CLOSED_FOR:
                 sentences[name] = _explain(settings, port) if port else f"the pod has no port named {target!r}"
