@@ -12,6 +12,12 @@ def _token(body):
     return int(body["metadata"].get("annotations", {}).get("mark.tenure.dev/main", "0").partition(":")[0])
 
 
+def _is_detour(body):
+    """Whether the slice leads to a standby, while the holder of its token is suspected to have died."""
+    pulse = body["metadata"].get("annotations", {}).get("mark.tenure.dev/main.pulse", "")
+    return pulse.startswith(f"{_token(body)}:") and pulse.endswith(":suspected")
+
+
 def _steps(what, route, tenures):
     newest = 0
     for (token, pod), _ in itertools.groupby(route):
@@ -37,7 +43,7 @@ def one_route(group, tenures):
             routes.setdefault(name, []).extend(
                 (_token(body), endpoint["targetRef"]["name"])
                 for endpoint in body.get("endpoints") or []
-                if endpoint["conditions"]["ready"]
+                if endpoint["conditions"]["ready"] and not _is_detour(body)
             )
     for route in routes.values():
         yield from _steps("the slice", route, tenures)
