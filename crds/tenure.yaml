@@ -1543,7 +1543,8 @@ spec:
                       description: With hooks, the pod's UID.
                     phase:
                       type: string
-                      description: 'With hooks: `Waiting`, `Joining`, `Following`, `Promoting`, `Serving`, `Demoting` or `Stopped`.'
+                      description: 'With hooks: `Waiting`, `Joining`, `Following`, `Promoting`, `Serving`, `Demoting`, `Stopped`,
+                        or `Unknown` if its agent has said nothing since the leader changed.'
                     followedToken:
                       format: int64
                       type: integer
@@ -1766,8 +1767,8 @@ spec:
                 items:
                   properties:
                     type:
-                      description: '`Ready`, `LeaderElected`, `Synced`, `PodsCurrent`, `JobsValid`, `GateBypassed`, `PortsOpen`
-                        or `Paused`.'
+                      description: '`Ready`, `LeaderElected`, `Synced`, `PodsCurrent`, `JobsValid`, `GateBypassed`, `PortsOpen`,
+                        `Paused` or `Replicating`.'
                       type: string
                     status:
                       description: Whether it holds.

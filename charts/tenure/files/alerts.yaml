@@ -11,6 +11,20 @@ groups:
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.group }} has members but no leader of {{ $labels.election }}."
           description: "`tenure status -n {{ $labels.namespace }} {{ $labels.group }}` says why."
+      - alert: TenurePromotionBlocked
+        expr: max by (namespace, group) (tenure_group_promotion_blocked) == 1
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: "Nobody may lead {{ $labels.namespace }}/{{ $labels.group }} without risking acknowledged writes."
+          description: "`tenure status -n {{ $labels.namespace }} {{ $labels.group }}` says whose answer is missing."
+      - alert: TenureHookFailing
+        expr: min by (namespace, group) (tenure_group_failing_hooks) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A hook of {{ $labels.namespace }}/{{ $labels.group }} keeps failing."
+          description: "`tenure status -n {{ $labels.namespace }} {{ $labels.group }}` shows its last output."
       - alert: TenureLeaderFlapping
         expr: max by (namespace, group, election) (increase(tenure_election_leader_changes_total[15m])) > 10
         labels: {severity: warning}
@@ -67,6 +81,13 @@ groups:
         annotations:
           summary: "Ensemble {{ $labels.namespace }}/{{ $labels.ensemble }} is over 70% full."
           description: Delete shared data, or give new groups another ensemble.
+      - alert: TenureRequestsRefused
+        expr: sum by (namespace, ensemble, cause) (rate(tenure_raft_refusals_total{cause!~"forbidden|invalid"}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Ensemble {{ $labels.namespace }}/{{ $labels.ensemble }} keeps refusing requests: {{ $labels.cause }}."
+          description: A group is at its quota, or the store at a limit. A node's log names the group.
       - alert: TenureSlowDisk
         expr: rate(tenure_raft_sync_seconds_sum[5m]) / rate(tenure_raft_sync_seconds_count[5m]) > 0.1
         for: 10m

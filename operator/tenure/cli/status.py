@@ -2,13 +2,14 @@
 
 import asyncio
 import json
+from http import HTTPStatus
 from typing import TYPE_CHECKING
 
 import click
 
 from tenure.cli import kubernetes
 from tenure.common.names import DEFAULT_ELECTION
-from tenure.controller.runtime.kinds import ENSEMBLES, GROUPS, Obj, key_of
+from tenure.controller.runtime.kinds import ENSEMBLES, GROUPS, Key, Obj, key_of
 
 if TYPE_CHECKING:
     from tenure.controller.runtime.kube import Kube
@@ -73,16 +74,42 @@ async def _read(kube: "Kube", namespace: str | None, name: str | None) -> list[O
         groups = [each for each in await kube.list(GROUPS, namespace) if name in (None, key_of(each)[1])]
         if name is not None and not groups:
             raise click.ClickException(f"no namespace has a LeadershipGroup {name!r}")
-    ensembles = {key_of(each): each for each in await kube.list(ENSEMBLES, namespace)} if groups else {}
-    return [_summary(group, ensembles) for group in groups]
+    ensembles: dict[Key, Obj] = {}
+    if groups and namespace is None:
+        ensembles = {key_of(each): _ensemble_details(each) for each in await kube.list(ENSEMBLES, None)}
+    elif groups:
+        ensembles = {key: await _read_ensemble(kube, key) for key in set(map(_ensemble_key, groups))}
+    return [_summary(group, ensembles.get(_ensemble_key(group), {})) for group in groups]
 
 
-def _summary(group: Obj, ensembles: dict[tuple[str, str], Obj]) -> Obj:
+def _ensemble_key(group: Obj) -> Key:
     namespace, name = key_of(group)
-    ensemble: Obj = {"name": group.get("spec", {}).get("ensembleRef", {}).get("name", name)}
-    if found := ensembles.get((namespace, ensemble["name"])):
-        health = {field: value for field, value in found.get("status", {}).items() if field != "bootstrap"}
-        ensemble |= {"backend": found["spec"]["backend"], **health}
+    named = group.get("status", {}).get("ensemble") or group.get("spec", {}).get("ensembleRef", {})
+    return named.get("namespace") or namespace, named.get("name", name)
+
+
+async def _read_ensemble(kube: "Kube", key: Key) -> Obj:
+    from tenure.controller.runtime.kube import ApiError
+
+    try:
+        found = await kube.get(ENSEMBLES, *key)
+    except ApiError as error:
+        if error.status != HTTPStatus.FORBIDDEN:
+            raise
+        return {"forbidden": True}  # a shared Ensemble is usually in a namespace that its tenants may not read
+    return _ensemble_details(found) if found else {}
+
+
+def _ensemble_details(ensemble: Obj) -> Obj:
+    health = {
+        field: value for field, value in ensemble.get("status", {}).items() if field not in ("bootstrap", "groups")
+    }
+    return {"backend": ensemble["spec"]["backend"], **health}
+
+
+def _summary(group: Obj, ensemble_details: Obj) -> Obj:
+    (namespace, name), (ensemble_namespace, ensemble_name) = key_of(group), _ensemble_key(group)
+    ensemble = {"name": ensemble_name, "namespace": ensemble_namespace, **ensemble_details}
     metadata, status = group["metadata"], group.get("status", {})
     declared = {DEFAULT_ELECTION, *(each["name"] for each in group.get("spec", {}).get("elections", ()))}
     # An election that was removed from the spec keeps an entry with its last token, which only the operator needs.

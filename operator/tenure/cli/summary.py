@@ -16,10 +16,12 @@ _UNBOUNDED = 4096  # the terminal wraps long lines, and a pipe gets them whole
 def describe(group: Obj) -> str:
     elections = group.get("elections", ())
     tenures = [(election["name"], each) for election in elections for each in election.get("tenures", ())]
+    with_data = group.get("members", ()) if "promotion" in group else ()
     parts = [
-        "\n".join([_headline(group), _ensemble(group["ensemble"]), *_problems(group)]),
+        "\n".join([_headline(group), _ensemble(group["ensemble"], group["namespace"]), *_problems(group)]),
         table(["ELECTION", "LEADER", "TOKEN", ""], map(_election, elections)),
         table(["MEMBER", "PRIORITY", "AGENT", "READY", "CAN LEAD"], map(_member, group.get("members", ()))),
+        table(["MEMBER", "PHASE", "POSITION", "LAST HOOK ERROR"], map(_member_data, with_data)),
         table(["JOB", "LAST RUN", "RESULT", "ON", "MISSED"], map(_job, group.get("jobs", ()))),
         table(["TENURE OF", "TOKEN", "LEADER", "BEGAN", "GAP BEFORE", "ENDED BECAUSE"], (_tenure(*t) for t in tenures)),
     ]
@@ -51,9 +53,13 @@ def _headline(group: Obj) -> str:
     return f"{title}: No pod leads: no operator has seen this group. Check that one runs and serves this namespace."
 
 
-def _ensemble(ensemble: Obj) -> str:
+def _ensemble(ensemble: Obj, namespace: str) -> str:
+    where = ensemble.get("namespace", namespace)
+    title = f"Ensemble {'' if where == namespace else f'{where}/'}{ensemble['name']}"
+    if ensemble.get("forbidden"):
+        return title
     if "backend" not in ensemble:
-        return f"Ensemble {ensemble['name']}: missing"
+        return f"{title}: missing"
     ready = _condition(ensemble, "Ready")
     words = ["ready" if ready.get("status") == "True" else f"not ready: {ready.get('message', 'no status yet')}"]
     words += [f"{ensemble['serving']} nodes serve"] if "serving" in ensemble else []
@@ -61,16 +67,16 @@ def _ensemble(ensemble: Obj) -> str:
     settled = _condition(ensemble, "Settled")
     if ready.get("status") == "True" and settled.get("status") == "False":
         words.append(f"not settled: {settled.get('message', '')}")
-    return f"Ensemble {ensemble['name']} ({ensemble['backend']}): {', '.join(words)}"
+    return f"{title} ({ensemble['backend']}): {', '.join(words)}"
 
 
 def _problems(group: Obj) -> list[str]:
     lines = [
         f"! {each['type']}={each['status']}: {each.get('message', '')}"
         for each in group.get("conditions", ())
-        # The headline says why nobody leads.
+        # The headline says why nobody leads, and a table which hooks fail.
         if each["type"] != "LeaderElected"
-        and each.get("reason") != "NoLeader"
+        and each.get("reason") not in ("NoLeader", "HookFailed")
         and each["status"] != _GOOD.get(each["type"], "True")
     ]
     if group.get("observedGeneration", group["generation"]) != group["generation"] and not group["deleting"]:
@@ -90,6 +96,10 @@ def _member(member: Obj) -> Sequence[object]:
     verdict = yes if member["eligible"] else f"no: {member.get('reason')}"
     ready = {True: "yes", False: "no", None: None}[member.get("ready")]
     return member["name"], member.get("priority"), member.get("agentVersion"), ready, verdict
+
+
+def _member_data(member: Obj) -> Sequence[object]:
+    return member["name"], member.get("phase"), member.get("position"), member.get("hookError")
 
 
 def _job(job: Obj) -> Sequence[object]:

@@ -68,6 +68,18 @@ GROUP_READY = Gauge(
     "tenure_group_ready", "Whether the group's ensemble serves.", ["namespace", "group"], registry=REGISTRY
 )
 GROUP_MEMBERS = Gauge("tenure_group_members", "Registered members.", ["namespace", "group"], registry=REGISTRY)
+PROMOTION_BLOCKED = Gauge(
+    "tenure_group_promotion_blocked",
+    "Whether nobody may lead, because no member is known to hold every acknowledged write.",
+    ["namespace", "group"],
+    registry=REGISTRY,
+)
+FOLLOWERS = Gauge(
+    "tenure_group_followers", "Members whose app follows the leader.", ["namespace", "group"], registry=REGISTRY
+)
+FAILING_HOOKS = Gauge(
+    "tenure_group_failing_hooks", "Members whose last hook has failed.", ["namespace", "group"], registry=REGISTRY
+)
 HAS_LEADER = Gauge(
     "tenure_election_has_leader",
     "Whether a declared election has a leader whose renewals the operator sees.",

@@ -12,7 +12,8 @@ Int64 = Annotated[int, Field(json_schema_extra={"format": "int64"})]
 
 class GroupCondition(StatusCondition):
     type: str
-    """`Ready`, `LeaderElected`, `Synced`, `PodsCurrent`, `JobsValid`, `GateBypassed`, `PortsOpen` or `Paused`."""
+    """`Ready`, `LeaderElected`, `Synced`, `PodsCurrent`, `JobsValid`, `GateBypassed`, `PortsOpen`, `Paused` or
+    `Replicating`."""
 
 
 class TenureStatus(Model):
@@ -63,7 +64,8 @@ class MemberStatus(Model):
     uid: str | None = None
     """With hooks, the pod's UID."""
     phase: str | None = None
-    """With hooks: `Waiting`, `Joining`, `Following`, `Promoting`, `Serving`, `Demoting` or `Stopped`."""
+    """With hooks: `Waiting`, `Joining`, `Following`, `Promoting`, `Serving`, `Demoting`, `Stopped`, or `Unknown` if
+    its agent has said nothing since the leader changed."""
     followed_token: Int64 | None = None
     """The token of the leader that it replicates from, once it has that leader's data."""
     position: str | None = None

@@ -11,6 +11,7 @@ from tenure.controller.admission import injection
 from tenure.controller.groups.routing.core import PodId
 from tenure.controller.runtime import kinds
 from tenure.controller.runtime.kinds import Obj
+from tenure.resources.hooks import HooksSpec
 from tenure.resources.ports import GATE_PREFIX, PortSpec
 
 PARSED = "parsed"  # the key under which a cached pod holds its MemberPod, in place of its spec and status
@@ -37,6 +38,7 @@ class MemberPod:
 
     reference: Obj  # the pod with its metadata alone, which is all that a patch needs
     group_uid: str | None  # of the group that its agent was made for; None if it has no agent
+    hooks_container: str | None  # where its agent runs hooks' commands; empty if nowhere, None if made without hooks
     node: str | None
     ports: tuple[ContainerPort, ...]  # of the app and of every sidecar, the agent too
     gates: Mapping[str, int]  # the port on which each gate listens, by the container port's name
@@ -100,6 +102,15 @@ class MemberPod:
         """Whether it has the group's label, and an agent that was made for this very group."""
         return self.labels.get(names.GROUP_LABEL) == kinds.name_of(group) and self.group_uid == kinds.uid_of(group)
 
+    @property
+    def owner(self) -> Obj:
+        """The reference to its workload, or an empty one."""
+        return kinds.controller_of(self.reference) or {}
+
+    def lacks(self, hooks: HooksSpec | None) -> bool:
+        """Whether its agent cannot run these hooks."""
+        return hooks is not None and (self.hooks_container is None or (hooks.needs_runner and not self.hooks_container))
+
     def port_number(self, target: int | str, protocol: str = "TCP") -> int | None:
         """Resolves a `targetPort`. As for a Service, the first container port of that name counts."""
         if isinstance(target, int):
@@ -121,6 +132,7 @@ def _parse(pod: Obj) -> MemberPod:
     return MemberPod(
         reference={"metadata": pod["metadata"]},
         group_uid=injection.injected_group_uid(pod),
+        hooks_container=_hooks_container(agent),
         node=spec.get("nodeName"),
         ports=tuple(port for container in [*spec["containers"], *sidecars] for port in _ports(container)),
         gates={port.name: port.number for port in _ports(agent) if port.name.startswith(GATE_PREFIX)},
@@ -135,6 +147,12 @@ def _parse(pod: Obj) -> MemberPod:
         ready_containers=frozenset(each["name"] for each in [*app_states, *other_states] if each.get("ready")),
         readiness_changed_at=changes.get("ContainersReady") or "",
     )
+
+
+def _hooks_container(agent: Obj) -> str | None:
+    # The API server drops a variable's value if it is empty.
+    values = (each.get("value", "") for each in agent.get("env") or () if each["name"] == "TENURE_HOOKS_CONTAINER")
+    return next(values, None)
 
 
 def _ports(container: Obj) -> Iterator[ContainerPort]:

@@ -10,6 +10,7 @@ from tenure.controller.groups.routing.evidence import Routed
 from tenure.controller.groups.routing.router import ElectionRouter
 from tenure.controller.groups.status.reporter import StatusReporter
 from tenure.controller.groups.store_watcher import StoreWatcher
+from tenure.controller.groups.stragglers import Stragglers
 from tenure.controller.groups.unready import UnreadyLeaders
 from tenure.controller.runtime import kinds
 from tenure.controller.runtime.context import OperatorContext
@@ -25,12 +26,13 @@ class GroupState:
 
     def __init__(self, context: OperatorContext, group: Obj, changed: Callable[[str | None], None]) -> None:
         self.uid = kinds.uid_of(group)
-        self.roster_writer = RosterWriter(context)
+        self.roster_writer = RosterWriter(context, lambda: self.watcher.promotion)
         self.roster_refusal: str | None = None  # why the store will not take the roster
         self.routers: dict[str, ElectionRouter] = {}
         self.unready_leaders = UnreadyLeaders(context)
         self.rebalancer = Rebalancer(context)
-        self.reporter = StatusReporter(context)
+        self.reporter = StatusReporter(context, self.roster_writer.workloads)
+        self.stragglers = Stragglers()
         self.watcher = StoreWatcher(None, objects.keys_of(group), self._routed, changed)
         self._context = context
         self._group = group
@@ -41,9 +43,10 @@ class GroupState:
         if self.watcher.store is not store:
             self.watcher.close()
             self.watcher = StoreWatcher(store, objects.keys_of(group), self._routed, self._changed)
-        latches = {each.name: each.latch for each in objects.spec_of(group).elections}
+        spec = objects.spec_of(group)
+        latches = {each.name: each.latch for each in spec.elections}
         elections, known = objects.routed_elections(group), set(self.watcher.trackers)
-        self.watcher.track({name: latches.get(name, "") for name in elections})
+        self.watcher.track({name: latches.get(name, "") for name in elections}, has_hooks=spec.hooks is not None)
         self.routers = {
             name: self.routers.get(name) or ElectionRouter(self._context, name, lambda: self._changed(None))
             for name in elections

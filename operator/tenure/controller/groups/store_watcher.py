@@ -8,11 +8,13 @@ from contextlib import aclosing
 from functools import partial
 
 from tenure.common import clock
+from tenure.common.names import DEFAULT_ELECTION
 from tenure.common.waiting import wait_for_event
 from tenure.controller.groups.routing.evidence import Routed, Tracker
 from tenure.controller.groups.status.poller import PollResult, StorePoller
 from tenure.controller.runtime.kinds import Obj
 from tenure.election.keys import Keys
+from tenure.election.promotion.records import MemberReport, PromotionState
 from tenure.election.records import Roster
 from tenure.election.values import follow
 from tenure.store.base import Store, StoreError
@@ -24,10 +26,11 @@ POLL_RETRY = 0.5
 OUTAGE_AFTER = 2.5  # longer than an ensemble needs to elect a leader of its own
 CAUSE_LIFETIME = 15.0
 RESTART_DELAY = 1.0
+MAX_REPORTS = 100  # that are watched, which is as many members as status lists
 
 
 class StoreWatcher:
-    """Watches a group's roster and declared elections, and polls the rest.
+    """Watches a group's roster, declared elections and promotion, and polls the rest.
 
     `changed` is called with an election whose route has moved, or with None when anything else has changed.
     """
@@ -48,6 +51,8 @@ class StoreWatcher:
         self.poll: PollResult | None = None
         self.outage: str | None = None  # why the store does not serve
         self.roster_version: str | None = None
+        self.promotion: PromotionState | None = None
+        self.reports: dict[str, MemberReport | None] = {}  # by name, for each member whose watch has answered
         self._served_at = clock.now()
         self._asked_at = -math.inf  # when the poll in `poll` began
         self._reported_at = -math.inf  # when `_reported` was first seen
@@ -76,7 +81,7 @@ class StoreWatcher:
         if reported != self._reported:
             self._reported, self._reported_at = reported, clock.now()
 
-    def track(self, latches: Mapping[str, str]) -> None:
+    def track(self, latches: Mapping[str, str], *, has_hooks: bool = False) -> None:
         """Follows exactly these elections. Each has its Curator latch, or an empty string."""
         for name, latch in self._latches.items():
             if latches.get(name) != latch:
@@ -85,10 +90,31 @@ class StoreWatcher:
         for name, latch in latches.items():
             if name not in self.trackers:
                 routed, changed = partial(self._routed, name), partial(self._route_moved, name)
-                tracker = self.trackers[name] = Tracker(self.store, self.keys, name, routed, changed)
+                tracker = self.trackers[name] = Tracker(
+                    self.store, self.keys, name, routed, changed, lambda: self.roster
+                )
                 self._start(("election", name), partial(self._track, tracker, latch))
-            self.trackers[name].wake()
         self._latches = latches
+        if main := self.trackers.get(DEFAULT_ELECTION):
+            main.served_token = (main.served_token or 0) if has_hooks else None
+        self._watch_promotion(has_hooks)
+        for tracker in self.trackers.values():
+            tracker.wake()
+
+    def _watch_promotion(self, has_hooks: bool) -> None:
+        """Watches the state and each member's report. Polls would delay a new leader's and its followers' labels."""
+        wanted: dict[tuple[str, ...], Callable[[], Awaitable[None]]] = {}
+        names = sorted(member.name for member in self.roster.members)[:MAX_REPORTS] if self.roster else []
+        if has_hooks and self.store:
+            wanted = {("promotion", name): partial(self._follow_report, self.store, name) for name in names}
+            wanted["promotion",] = partial(self._follow_promotion, self.store)
+        for task in [task for task in self._tasks if task[0] == "promotion" and task not in wanted]:
+            self._tasks.pop(task).cancel()
+        for task in wanted.keys() - self._tasks.keys():
+            self._start(task, wanted[task])
+        self.reports = {name: report for name, report in self.reports.items() if ("promotion", name) in wanted}
+        if not has_hooks:
+            self.promotion = None
 
     def close(self) -> None:
         for task in self._tasks.values():
@@ -126,6 +152,25 @@ class StoreWatcher:
                 self._changed(None)
                 self._poll_due.set()
 
+    async def _follow_promotion(self, store: Store) -> None:
+        async with aclosing(follow(store, self.keys.promotion_state, PromotionState)) as states:
+            async for state in states:
+                self.promotion = state[0] if state else None
+                self._note_served(self.promotion)
+                self._changed(None)
+
+    def _note_served(self, state: PromotionState | None) -> None:
+        main = self.trackers.get(DEFAULT_ELECTION)
+        if state and main and main.served_token is not None and state.served_token > main.served_token:
+            main.served_token = state.served_token
+            main.wake()
+
+    async def _follow_report(self, store: Store, name: str) -> None:
+        async with aclosing(follow(store, self.keys.report(name), MemberReport)) as states:
+            async for state in states:
+                self.reports[name] = state[0] if state else None
+                self._changed(None)
+
     async def _keep_polling(self, store: Store) -> None:
         poller, excused_until = StorePoller(store, self.keys), clock.now() + OUTAGE_AFTER
         while True:
@@ -135,6 +180,7 @@ class StoreWatcher:
                 self.poll, self.outage = await poller.poll(self.roster, self.roster_version, list(self.trackers)), None
                 self._asked_at, self._served_at = asked_at, clock.now()
                 excused_until = self._served_at + wait + OUTAGE_AFTER
+                self._note_served(poller.promotion.state)
                 for name, (record, version) in poller.records.items():
                     if (tracker := self.trackers.get(name)) and record.holder and record.token > tracker.route.token:
                         tracker.observe(record, version)  # in case its watch is silent

@@ -52,8 +52,9 @@ def valid(group: Obj, presences: Mapping[str, Presence]) -> Condition:
     for job in jobs:
         leader = objects.route_in_status(group, job.election).pod
         presence = presences.get(leader.uid) if leader else None
-        if leader and presence and presence.protocol == 1 and job.http_post.http_headers and not job.suspend:
-            message = f"job {job.name} waits, since the agent of {leader.name} is too old to send headers: replace it"
+        if leader and presence and presence.protocol == 1 and job.needs_new_agent and not job.suspend:
+            work = "send headers" if job.record().headers else "run commands"
+            message = f"job {job.name} waits, since the agent of {leader.name} is too old to {work}: replace it"
             return Condition("JobsValid", False, "OldAgent", message)
     return Condition("JobsValid", True, "Valid", "Every job's schedule can be read" if jobs else "There are no jobs")
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from tenure.common import clock
+from tenure.controller.groups.promotion_cleanup import PromotionCleanup
 from tenure.election.cleanup import remove_abandoned
 from tenure.election.keys import Keys
 from tenure.election.records import BadValue, Checkpoint, Presence, Record, Roster, State, Trigger, V, decode
@@ -36,6 +37,7 @@ class StorePoller:
 
     def __init__(self, store: Store, keys: Keys) -> None:
         self.records: dict[str, tuple[Record, str]] = {}  # with their versions
+        self.promotion = PromotionCleanup(store, keys)
         self._store = store
         self._keys = keys
         self._since: dict[str, float] = {}  # when each of those versions was first read
@@ -44,7 +46,8 @@ class StorePoller:
     async def poll(self, roster: Roster | None, roster_version: str | None, keep: Collection[str] = ()) -> PollResult:
         """`keep` are elections that must not be removed as abandoned. Raises StoreError."""
         asked_at = clock.now()
-        await self._read_records()
+        listing = await self._store.list(self._keys.elections)
+        await self._read_records(listing)
         presences = list(_decoded(await self._store.list(self._keys.members), Presence))
         jobs = [job.name for job in roster.jobs] if roster else []
         stored = await self._store.list(self._keys.jobs) if jobs else []
@@ -57,6 +60,7 @@ class StorePoller:
         unchanged_for = {name: asked_at - since for name, since in self._since.items()}
         if roster and roster_version:
             await remove_abandoned(self._store, self._keys, roster, roster_version, self.records, unchanged_for, keep)
+            await self.promotion.clean(listing, roster, roster_version)
         elections = {
             name: (record.token, _leader(record, unchanged_for[name], roster))
             for name, (record, _) in self.records.items()
@@ -64,8 +68,8 @@ class StorePoller:
         by_uid = {presence.uid: presence for _, presence in presences}
         return PollResult(by_uid, elections, checkpoints, self._rollback, triggers)
 
-    async def _read_records(self) -> None:
-        entries = [each for each in await self._store.list(self._keys.elections) if self._keys.election_of(each.key)]
+    async def _read_records(self, listing: Sequence[Entry]) -> None:
+        entries = [each for each in listing if self._keys.election_of(each.key)]
         records = {str(self._keys.election_of(e.key)): (record, e.version) for e, record in _decoded(entries, Record)}
         await self._note_rollback(records)
         same = {name for name, state in records.items() if self.records.get(name) == state}

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from tenure.common import names
 from tenure.controller.groups import objects, pause
 from tenure.controller.groups.members import MemberPod
-from tenure.controller.groups.status import jobs
+from tenure.controller.groups.status import jobs, promotion
 from tenure.controller.groups.status.poller import PollResult
+from tenure.controller.groups.status.promotion import PromotionFacts
+from tenure.controller.groups.status.wording import by_reason, listed
 from tenure.controller.runtime import kinds
 from tenure.controller.runtime.kinds import Obj
 from tenure.controller.runtime.reporting import Condition, condition_of, conditions
@@ -17,9 +19,9 @@ from tenure.resources.status import ElectionStatus, MemberStatus
 
 MAX_LISTED_MEMBERS = 100
 MAX_RUNTIME_ELECTIONS = 100
-MAX_NAMED = 10
 
 NO_LEADER, ROLLED_BACK = "NoLeader", "StoreRolledBack"
+_YIELD_TO_HOOKS = "Electing", pause.PAUSED
 ROLLBACK_CURE = "Copy any shared data that you need. Delete the group, apply it again and restart its pods."
 
 
@@ -39,6 +41,7 @@ class Facts:
     outdated: Mapping[str, str] = field(default_factory=dict)  # why, by pod name
     bypasses: Sequence[str] = ()
     faults: Sequence[tuple[str, str]] = ()  # reason and message, for each owned object that is not as it should be
+    promotion: PromotionFacts = field(default_factory=PromotionFacts)
 
     @property
     def presences(self) -> Mapping[str, Presence]:
@@ -49,14 +52,17 @@ def status(group: Obj, facts: Facts) -> Obj:
     old: Obj = group.get("status", {})
     standings = candidacy.assess_all(facts.roster, facts.presences) if facts.roster else {}
     members = [_member(group, pod, facts, standings.get(pod.uid)) for pod in facts.pods if not pod.finished]
-    elected = _leader_elected(group, members, facts)
     kept = "leader", "token", "ensemble", "store", "largestLeaseMs"
-    return {name: value for name, value in old.items() if name in kept} | {
+    new = {name: value for name, value in old.items() if name in kept} | {
         "observedGeneration": group["metadata"]["generation"],
         "memberCount": len(facts.roster.members) if facts.roster else old.get("memberCount", 0),
         "elections": [*_declared(group, facts), *_runtime(group, facts)],
         "members": [member.dump() for member in members[:MAX_LISTED_MEMBERS]],
         "jobs": jobs.entries(group, None if facts.behind else facts.poll),
+    }
+    new = promotion.with_members_data(group, new, facts.pods, facts.roster, facts.promotion)
+    elected = _leader_elected(group, members, facts, promotion.why_vacant(group, new["members"], facts.promotion))
+    return new | {
         "conditions": conditions(
             group,
             [
@@ -68,6 +74,7 @@ def status(group: Obj, facts: Facts) -> Obj:
                 _gate_bypassed(facts),
                 _ports_open(group, facts),
                 pause.condition(group, facts.pods, facts.roster, facts.presences),
+                *promotion.condition(group, new, facts.pods),
             ],
         ),
     }
@@ -130,14 +137,14 @@ def _runtime(group: Obj, facts: Facts) -> list[Obj]:
 def _member(group: Obj, pod: MemberPod, facts: Facts, standing: candidacy.Candidacy | None) -> MemberStatus:
     reason = _pod_fault(group, pod, facts) or (standing or candidacy.assess(facts.roster, pod.uid)).reason
     presence = facts.presences.get(pod.uid)
-    listed = facts.roster.member(pod.uid) if facts.roster else None
+    member = facts.roster.member(pod.uid) if facts.roster else None
     return MemberStatus(
         name=pod.name,
         eligible=not reason,
         reason=reason or None,
         ready=pod.ready,
         priority=pod.priority,
-        preferred=True if listed and listed.preferred else None,
+        preferred=True if member and member.preferred else None,
         agent_version=presence.version if presence else None,
     )
 
@@ -146,6 +153,8 @@ def _pod_fault(group: Obj, pod: MemberPod, facts: Facts) -> str | None:
     """What keeps a pod from leading that neither the roster nor its agent can tell."""
     if fault := _agent_fault(group, pod):
         return fault
+    if pod.lacks(objects.spec_of(group).hooks):
+        return candidacy.LACKS_HOOKS
     if pod.priority is None:
         return f"its annotation {names.PRIORITY_ANNOTATION} is not a whole number from 0 up"
     if not pod.address:
@@ -168,20 +177,26 @@ def _ready(elected: Condition, facts: Facts) -> Condition:
     return facts.serving
 
 
-def _leader_elected(group: Obj, members: Sequence[MemberStatus], facts: Facts) -> Condition:
+def _leader_elected(
+    group: Obj, members: Sequence[MemberStatus], facts: Facts, unpromoted: tuple[str, str] | None
+) -> Condition:
+    """`unpromoted` is why the hooks leave "main" without a leader, if they do."""
     elections = objects.spec_of(group).election_names
     leaders = {name: objects.route_in_status(group, name).pod for name in elections}
     if vacant := [name for name in elections if leaders[name] is None]:
         reason, why = _why_vacant(group, vacant[0], members, facts)
-        return Condition("LeaderElected", False, reason, f"No pod leads {_listed(vacant)}: {why}")
+        if unpromoted and vacant[0] == names.DEFAULT_ELECTION and reason in _YIELD_TO_HOOKS:
+            # A pause stays the reason for a vacancy, unless the member that it waits for cannot be promoted.
+            reason, why = unpromoted if reason != pause.PAUSED or unpromoted[0] == promotion.BLOCKED else (reason, why)
+        return Condition("LeaderElected", False, reason, f"No pod leads {listed(vacant)}: {why}")
     if facts.in_doubt:
         message = (
-            f"No renewal of {_listed(facts.in_doubt)} has been seen for over a lease, and neither the ensemble nor the"
+            f"No renewal of {listed(facts.in_doubt)} has been seen for over a lease, and neither the ensemble nor the"
             " leader's agent says that the tenure has ended. The label and the route stay until one does."
         )
         return Condition("LeaderElected", None, "NoEvidence", message)
     who = [f"{pod.name} leads {name}" for name, pod in leaders.items() if pod]
-    return Condition("LeaderElected", True, "Elected", _listed(who))
+    return Condition("LeaderElected", True, "Elected", listed(who))
 
 
 def _why_vacant(group: Obj, election: str, members: Sequence[MemberStatus], facts: Facts) -> tuple[str, str]:
@@ -214,7 +229,7 @@ def _why_vacant(group: Obj, election: str, members: Sequence[MemberStatus], fact
         cure = "A leader is elected as soon as one of them can."
         if stale := sorted({facts.outdated[name] for name in reasons if name in facts.outdated}):
             cure = f"Pods keep what they started with, and {' and '.join(stale)}: run `kubectl rollout restart`."
-        return "NoEligibleMember", f"no member can lead ({_by_reason(reasons)}). {cure}"
+        return "NoEligibleMember", f"no member can lead ({by_reason(reasons)}). {cure}"
     if facts.overdue:
         return "EnsembleUnavailable", "the ensemble is not answering. If it lasts, the condition Ready names the cause."
     longest = f"{objects.largest_lease_ms(group) / 1000:g} s, the longest lease that may still be running"
@@ -224,12 +239,13 @@ def _why_vacant(group: Obj, election: str, members: Sequence[MemberStatus], fact
 def _synced(group: Obj, facts: Facts) -> Condition:
     faults, probed = list(facts.faults), objects.spec_of(group).probed_container
     if probed and (lacking := [pod for pod in facts.pods if not pod.finished and probed not in pod.containers]):
-        has = _by_reason({pod.name: f"has {_listed(pod.containers)}" for pod in lacking})
+        has = by_reason({pod.name: f"has {listed(pod.containers)}" for pod in lacking})
         message = (
             f"health.readinessProbe names the container {probed!r}, which some pods lack ({has}). They use the default"
             " health check, and new pods without it are refused"
         )
         faults.append(("NoSuchContainer", message))
+    faults += promotion.faults(group, [pod for pod in facts.pods if not pod.finished], facts.promotion)
     if faults:
         return Condition("Synced", False, faults[0][0], "; ".join(message for _, message in faults))
     return Condition("Synced", True, "Synced", "The group's objects match its spec")
@@ -241,7 +257,7 @@ def _pods_current(group: Obj, facts: Facts) -> Condition:
     old = {pod.name: facts.outdated[pod.name] for pod in pods if pod.name in facts.outdated}
     if not broken and not old:
         return Condition("PodsCurrent", True, "Current", "Every pod has the agent that the spec calls for")
-    message = f"Replace these pods, with kubectl rollout restart for example ({_by_reason(old | broken)})"
+    message = f"Replace these pods, with kubectl rollout restart for example ({by_reason(old | broken)})"
     return Condition("PodsCurrent", False, "NoAgent" if broken else "Outdated", message)
 
 
@@ -260,18 +276,8 @@ def _ports_open(group: Obj, facts: Facts) -> Condition:
         said = {pod.name: facts.presences[pod.uid].closed_ports.get(port.label, "") for pod in asked}
         if said and all(said.values()):
             closed.append(
-                f"Port {port.name or port.port} does not reach the app: check its targetPort ({_by_reason(said)})"
+                f"Port {port.name or port.port} does not reach the app: check its targetPort ({by_reason(said)})"
             )
     if closed:
         return Condition("PortsOpen", False, "NotListening", "; ".join(closed))
     return Condition("PortsOpen", True, "Listening", "No leader reports a port on which its app does not listen")
-
-
-def _by_reason(reasons: Mapping[str, str]) -> str:
-    each = dict.fromkeys(reasons.values())
-    return "; ".join(f"{_listed([name for name in reasons if reasons[name] == why])}: {why}" for why in each)
-
-
-def _listed(items: Sequence[str]) -> str:
-    more = f" and {len(items) - MAX_NAMED} more" if len(items) > MAX_NAMED else ""
-    return ", ".join(items[:MAX_NAMED]) + more

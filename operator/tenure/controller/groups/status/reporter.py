@@ -2,32 +2,35 @@
 
 from collections.abc import Iterator, Sequence
 
-from tenure.common import clock
+from tenure.common import clock, names
 from tenure.controller.ensembles.identity import EnsembleId, store_identity
 from tenure.controller.groups import lookups, objects
 from tenure.controller.groups.children import Fault
 from tenure.controller.groups.routing import marks, services
-from tenure.controller.groups.status import jobs, report
+from tenure.controller.groups.status import jobs, promotion, report
 from tenure.controller.groups.status.publisher import StatusPublisher
 from tenure.controller.groups.status.vacancy import Vacancy
 from tenure.controller.groups.store_watcher import POLL_PERIOD, StoreWatcher
+from tenure.controller.groups.workloads import Workloads
 from tenure.controller.runtime import kinds
 from tenure.controller.runtime.context import OperatorContext
 from tenure.controller.runtime.kinds import ENDPOINTS, ENSEMBLES, SLICES, Key, Obj
 from tenure.controller.runtime.reporting import Condition, condition_of, post_event
 from tenure.store.base import Store
 
+MAX_REMEMBERED = 1000
 STARTUP_SECONDS = 5.0  # a new replica leaves status alone for this long, unless it has heard from the store
 
 
 class StatusReporter:
     """Reports on one group UID."""
 
-    def __init__(self, context: OperatorContext) -> None:
+    def __init__(self, context: OperatorContext, workloads: Workloads) -> None:
         self._context = context
+        self._workloads = workloads
         self._publisher = StatusPublisher(context)
         self._vacancy = Vacancy()
-        self._last_warned: dict[tuple[str, str], str] = {}  # the occasion of the last Event, by its reason and job
+        self._last_warned: dict[tuple[str, str], str] = {}  # the occasion of the last Event, by reason and subject
 
     async def publish(
         self, group: Obj, watcher: StoreWatcher, roster_refusal: str | None, faults: Sequence[Fault]
@@ -38,6 +41,7 @@ class StatusReporter:
             return left
         context, pods = self._context, lookups.pods_of(self._context, group)
         members = [pod for pod in pods if pod.is_member_of(group)]
+        await self._workloads.read(group, members)
         serving = self._serving(group, watcher, roster_refusal)
         leaders = {name: each.curator_leader for name, each in watcher.trackers.items() if each.curator_leader}
         alarm_in = self._vacancy.alarm_in(group, pods, leaders, serving=bool(serving.status))
@@ -55,6 +59,13 @@ class StatusReporter:
             outdated=lookups.outdated_agents(context, group, members),
             bypasses=services.bypasses(group, lookups.targets_of(context, group), members),
             faults=[*faults, *_latch_faults(group, watcher.store), *self._mark_faults(group)],
+            promotion=promotion.PromotionFacts(
+                state=watcher.promotion,
+                record=watcher.trackers[names.DEFAULT_ELECTION].record,
+                reports=watcher.reports if serving.status and not watcher.overdue else {},
+                workload_objections=list(self._workloads.objections(members)),
+                now_ms=clock.unix_ms(),
+            ),
         )
         status = report.status(group, facts)
         held_back = await self._publisher.publish(group, status)
@@ -65,7 +76,8 @@ class StatusReporter:
         backlog_in = jobs.next_warning_in(group | {"status": status}, now_ms)
         # A poll that is answered late and brings no news wakes nobody, so an overdue one is looked at again.
         poll_again = POLL_PERIOD if facts.overdue and serving.status else None
-        return min(filter(None, (held_back, alarm_in, poll_again, backlog_in)), default=None)
+        refresh_in = promotion.next_refresh_in(status, now_ms)
+        return min(filter(None, (held_back, alarm_in, poll_again, backlog_in, refresh_in)), default=None)
 
     def close(self, key: Key) -> None:
         self._publisher.withdraw_metrics(key)
@@ -74,6 +86,8 @@ class StatusReporter:
         if facts.leaderless and (elected := condition_of(group, "LeaderElected")):
             tokens = [entry.get("token", 0) for entry in objects.routed_entries(group).values()]
             await self._warn(group, report.NO_LEADER, elected["message"], occasion=str(tokens))
+        for subject, reason, message, occasion in promotion.warnings(group, facts.promotion):
+            await self._warn(group, reason, message, occasion, subject)
         if facts.poll and (rollback := facts.poll.rollback):
             message = (
                 f"The store went back from token {rollback.before} to {rollback.after} in {rollback.election}, so it"
@@ -82,9 +96,12 @@ class StatusReporter:
             )
             await self._warn(group, report.ROLLED_BACK, message, occasion=str(rollback.before))
 
-    async def _warn(self, group: Obj, reason: str, message: str, occasion: str, job: str = "") -> None:
-        if self._last_warned.get((reason, job)) != occasion:
-            self._last_warned[reason, job] = occasion
+    async def _warn(self, group: Obj, reason: str, message: str, occasion: str, subject: str = "") -> None:
+        """`subject` is the job or the member that it is about."""
+        if self._last_warned.get((reason, subject)) != occasion:
+            if len(self._last_warned) >= MAX_REMEMBERED:  # pods come and go; the API server refuses a repeated Event
+                self._last_warned.clear()
+            self._last_warned[reason, subject] = occasion
             await post_event(self._context.kube, group, reason, message, once=occasion, warning=True)
 
     def _serving(self, group: Obj, watcher: StoreWatcher, roster_refusal: str | None) -> Condition:
