@@ -19,6 +19,7 @@ from msgspec.structs import replace
 from tenure.common.backoff import backoff
 from tenure.common.names import DEFAULT_ELECTION
 from tenure.election import candidacy
+from tenure.election.promotion.records import MemberReport
 from tenure.election.records import Member, Part, Presence, Roster, Value
 
 LOAD_GAP = 2  # with a gap of one, a move would only swap the two members' places
@@ -79,6 +80,14 @@ class Bid(NamedTuple):
     election: str
     uid: str
     streak: Hashable  # differs once the member has failed and recovered, even between two views
+
+
+def not_caught_up(roster: Roster, reports: Mapping[str, MemberReport | None], token: int) -> set[str]:
+    """The UIDs of the members whose apps do not yet replicate from the leader of `token`. `reports` are by name."""
+    if not (roster.hooks and roster.hooks.follow):
+        return set()
+    following = {report.uid for report in reports.values() if report and report.follows(token)}
+    return {member.uid for member in roster.members} - following
 
 
 def bids(view: PlacementView) -> dict[Bid, str]:

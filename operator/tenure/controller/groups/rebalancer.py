@@ -1,8 +1,10 @@
 """Moves a group's elections to better members, by transfer. `election/placement.py` decides what to move."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 
 from tenure.common import clock
+from tenure.common.names import DEFAULT_ELECTION
 from tenure.controller.groups import lookups, objects
 from tenure.controller.groups.status.poller import PollResult
 from tenure.controller.groups.store_watcher import POLL_RETRY, StoreWatcher
@@ -12,6 +14,7 @@ from tenure.controller.runtime.reporting import post_event
 from tenure.election import placement, roll_call
 from tenure.election.keys import Keys
 from tenure.election.placement import Bid, Move, PlacementView, Rebalancing, Seat
+from tenure.election.promotion.records import MemberReport
 from tenure.election.records import BadValue, Record, Roster, State, Transfer, decode, encode
 from tenure.store.base import Committed, Store, StoreUnavailable
 
@@ -32,7 +35,8 @@ class Rebalancer:
             return None
         if watcher.overdue:
             return POLL_RETRY
-        keys, roster_version, view = watcher.keys, watcher.roster_version, self._view(group, roster, poll)
+        keys, roster_version = watcher.keys, watcher.roster_version
+        view = self._view(group, roster, poll, watcher.reports)
         since = self._since = placement.timed(self._since, view, clock.now())
         stored, version = await _read(store, keys)
         state = placement.reviewed(stored, view, clock.unix_ms())
@@ -53,7 +57,9 @@ class Rebalancer:
             await post_event(self._context.kube, group, "Rebalancing", message, once=f"{move.election}/{move.token}")
         return POLL_RETRY
 
-    def _view(self, group: Obj, roster: Roster, poll: PollResult) -> PlacementView:
+    def _view(
+        self, group: Obj, roster: Roster, poll: PollResult, reports: Mapping[str, MemberReport | None]
+    ) -> PlacementView:
         uids = {member.name: member.uid for member in roster.members}
         runs = {
             (job.led_by, checkpoint.running.token)
@@ -67,6 +73,7 @@ class Rebalancer:
                 name: Seat(token, uids.get(leader or "", ""), (name, token) in runs)
                 for name, (token, leader) in poll.elections.items()
             },
+            behind=placement.not_caught_up(roster, reports, poll.elections.get(DEFAULT_ELECTION, (0, None))[0]),
             ready_since={pod.uid: pod.readiness_changed_at for pod in lookups.members_of(self._context, group)},
         )
 
