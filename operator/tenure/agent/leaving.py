@@ -4,6 +4,7 @@ It begins with a signal from inside the pod, or when the roster shows the pod as
 """
 
 import asyncio
+from collections.abc import Awaitable, Callable
 
 from tenure.common.waiting import wait_for_event
 from tenure.election.membership import Membership
@@ -20,7 +21,17 @@ class Leaving:
         self._membership = membership
         self._begun = asyncio.Event()
         self._released = asyncio.Event()
+        self._last_steps: list[Callable[[], Awaitable[object]]] = []
         membership.subscribe(self._read_roster)
+
+    @property
+    def begun(self) -> bool:
+        return self._begun.is_set()
+
+    def add_last_step(self, step: Callable[[], Awaitable[object]]) -> Callable[[], None]:
+        """Has the exit await `step()`, which bounds its own time, after the releases. Returns what removes it."""
+        self._last_steps.append(step)
+        return lambda: self._last_steps.remove(step)
 
     def begin(self) -> None:
         self._begun.set()
@@ -28,6 +39,7 @@ class Leaving:
     async def run(self) -> None:
         await self._begun.wait()
         await self._membership.withdraw(CAUSE)
+        await asyncio.gather(*(step() for step in self._last_steps))
         self._released.set()
 
     async def released(self) -> bool:

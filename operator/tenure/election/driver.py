@@ -18,7 +18,7 @@ from tenure.election.phase import ElectionSnapshot, Phase, Step, StepAction
 from tenure.election.presences import PresenceLookup
 from tenure.election.records import Holder, Record, Roster, Transfer
 from tenure.election.requests import RecordRequests, TenureCondition
-from tenure.election.steps import StepActions, TenureSteps
+from tenure.election.steps import Handover, StepActions, TenureSteps
 from tenure.election.values import follow
 from tenure.store.base import Store, StoreError
 
@@ -52,6 +52,7 @@ class Election:
         self._tenure: TenureSteps | None = None
         self._transfers: asyncio.Task[None] | None = None  # follows requests to end that tenure
         self._paused_transfers: asyncio.Task[None] | None = None  # follows requests that lift a reservation
+        self._vet_transfer: Callable[[int, str], Awaitable[bool]] | None = None
         self._running = False
         self._tasks: set[asyncio.Task[None]] = set()
         self._timer: asyncio.TimerHandle | None = None
@@ -140,6 +141,28 @@ class Election:
         """
         self._actions.long_work.add(action)
         return lambda: self._actions.long_work.discard(action)
+
+    def vet_transfers(self, vet: Callable[[int, str], Awaitable[bool]]) -> Callable[[], None]:
+        """Has a transfer begin only if `vet(token, wanted UID)` agrees. Returns the function that removes it."""
+        self._vet_transfer = vet
+        return lambda: setattr(self, "_vet_transfer", None)
+
+    @property
+    def handover(self) -> Handover | None:
+        """The handover that is under way."""
+        return self._tenure.handover if self._tenure else None
+
+    def give_way(self, token: int, cause: str, successor: str = "") -> None:
+        """Ends the tenure of `token` without waiting for long work, unless its handover has begun."""
+        if self._tenure and self._tenure.token == token and not self._tenure.handover:
+            self._tenure.hand_over(cause)
+            self.name_successor(token, successor)
+            self._pump()
+
+    def name_successor(self, token: int, uid: str, cause: str = "") -> None:
+        """Has the handover of `token` release to that member, which may be this one, and give another `cause`."""
+        if self._tenure and self._tenure.token == token and (handover := self._tenure.handover):
+            handover.successor, handover.cause = uid, cause or handover.cause
 
     def require(self, condition: TenureCondition) -> Callable[[], None]:
         """Puts `condition` on each write that starts or renews a tenure. Returns the function that lifts it."""
@@ -288,7 +311,9 @@ class Election:
     async def _follow_transfers(self, tenure: TenureSteps) -> None:
         async with aclosing(follow(self._store, self._keys.transfer(self.name), Transfer)) as requests:
             async for request in requests:
-                if request and request[0].token == tenure.token and request[0].to != self._lease.me.uid:
+                if not request or request[0].token != tenure.token or request[0].to == self._lease.me.uid:
+                    continue
+                if self._vet_transfer is None or await self._vet_transfer(tenure.token, request[0].to):
                     tenure.hand_over(TRANSFERRED, request[0].to, planned=True)
                     self._pump()
 

@@ -32,7 +32,7 @@ class Membership:
         self.me = me
         self.roster: Roster | None = None
         self.elections: dict[str, Election] = {}
-        self._roster_version = ""
+        self.roster_version = ""
         self._joined: set[str] = set()
         self._ever_declared: set[str] = set()
         self._objections: dict[tuple[str, str | None], str] = {}  # by source and election; None is every election
@@ -122,7 +122,7 @@ class Membership:
                 self._group.create_task(self._publish_presence())
                 async with aclosing(follow(self.store, self.keys.roster, Roster)) as states:
                     async for state in states:
-                        self.roster, self._roster_version = state or (None, "")
+                        self.roster, self.roster_version = state or (None, "")
                         for declared in self.roster.elections if self.roster else ():
                             self._ever_declared.add(declared.name)
                             self.election(declared.name)
@@ -146,7 +146,7 @@ class Membership:
         objections = [*self._objections_to(None), *self._objections_to(name), "" if takes_part else NO_PART]
         unhealthy = self._objections.get((HEALTH, None), "")
         standing = candidacy.assess(self.roster, self.me.uid, name, objections, unhealthy)
-        election.configure(self.roster, self._roster_version, standing, enrolled=self._registered and takes_part)
+        election.configure(self.roster, self.roster_version, standing, enrolled=self._registered and takes_part)
 
     def _changed(self) -> None:
         # Subscribers first: one may object to an election that the new roster would otherwise open at once.
@@ -186,7 +186,7 @@ class Membership:
             self._published = presence
             try:
                 # The check keeps a late write from bringing back a key of a group that is gone.
-                outcome = await self.store.txn({self.keys.roster: self._roster_version}, {key: encode(presence)})
+                outcome = await self.store.txn({self.keys.roster: self.roster_version}, {key: encode(presence)})
             except StoreError as error:
                 log_once.warning("cannot say whether this member can lead", error)
                 outcome = None

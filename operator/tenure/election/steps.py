@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 
 from tenure.common import clock
 from tenure.common.waiting import wait_for_event
@@ -12,6 +13,16 @@ from tenure.election.phase import HANDOVER, Phase, Step, StepAction
 log = logging.getLogger(__name__)
 
 SHUT_TIMEOUT = 1.0  # how long the lease is still renewed for a gate that has not confirmed that it is shut
+
+
+@dataclass(slots=True)
+class Handover:
+    """Why a tenure is ending, and who should have the next."""
+
+    cause: str
+    wanted: str  # the UID that was asked for, if any
+    planned: bool  # the member could have gone on serving
+    successor: str = ""  # a UID that the release names whatever the ranks say
 
 
 class StepActions:
@@ -56,6 +67,7 @@ class TenureSteps:
         self.token = token
         self.over = asyncio.Event()
         self.handed_back = asyncio.Event()  # the election sets it when the app gives a promise back
+        self.handover: Handover | None = None  # once it has begun
         self._lease = lease
         self._actions = actions
         self._changed = changed
@@ -82,13 +94,17 @@ class TenureSteps:
                 self._task = asyncio.create_task(self._finish_long_work(cause))
             self._waiting = True
             return
-        log.info("%s: handing over because %s", self._actions.election, cause)
+        self._begin_handover(Handover(cause, self._wanted, planned), phase)
+
+    def _begin_handover(self, handover: Handover, phase: Phase) -> None:
+        log.info("%s: handing over because %s", self._actions.election, handover.cause)
         self._cancel()
+        self.handover = handover
         # A member that never served has nothing to drain, and must not be seen in a phase that allows work.
         steps = [each for each in HANDOVER if phase is Phase.SERVING or each[1] is Phase.DEMOTING]
         self._lease.enter(self.token, steps[0][1])
-        self._lease.intend_release(cause)
-        self._task = asyncio.create_task(self._hand_over(steps, cause, self._find_successor(self._wanted)))
+        self._lease.intend_release(handover.cause)
+        self._task = asyncio.create_task(self._hand_over(steps, handover, self._find_successor(handover.wanted)))
 
     def end(self) -> None:
         self._cancel()
@@ -109,11 +125,12 @@ class TenureSteps:
         while work := list(self._actions.long_work):
             self._actions.long_work.clear()
             await asyncio.gather(*(action(self.token) for action in work), return_exceptions=True)
-        self.hand_over(cause)
+        if self._lease.phase(clock.now()) is Phase.SERVING:
+            self._begin_handover(Handover(cause, self._wanted, planned=True), Phase.SERVING)
         self._changed()
 
     async def _hand_over(
-        self, steps: list[tuple[Step, Phase]], cause: str, successor: Callable[[], Awaitable[str]]
+        self, steps: list[tuple[Step, Phase]], handover: Handover, successor: Callable[[], Awaitable[str]]
     ) -> None:
         for step, phase in steps:
             self._lease.enter(self.token, phase)
@@ -124,7 +141,7 @@ class TenureSteps:
                 log.error("%s: the gate has not confirmed that it is shut, so the lease lapses", self._actions.election)
                 self._lease.let_lapse(self.token)
                 return
-        self._lease.intend_release(cause, await successor())
+        self._lease.intend_release(handover.cause, handover.successor or await successor())
         self._lease.stop(self.token)
         self._changed()
 

@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import math
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +50,9 @@ class Checker:
         self._verdict = Verdict()
         self._first_port = settings.app_port or next((gate.target_port for gate in settings.gates), None)
         self._check: Health | KubeletReport | None = None
+        self.has_position_hook = False  # its answers are then the default check; see `record_position`
+        self._checks_position = False
+        self._paused_until = -math.inf
         self._containers_started_at = math.inf
         self._gate_failed = asyncio.Event()
         activity.subscribe_refused(lambda _port: self._gate_failed.set())
@@ -57,6 +61,20 @@ class Checker:
     @property
     def healthy(self) -> bool:
         return self._verdict.reason is None
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """No check that overlaps the block counts as failed. A hook may well restart the app's server."""
+        self._paused_until = math.inf
+        try:
+            yield
+        finally:
+            self._paused_until = clock.now()
+
+    def record_position(self, failure: str) -> None:
+        """Takes a verdict of the `position` hook, which is empty if it answers."""
+        if self._checks_position:
+            self._record(Failure(failure, certain=True) if failure else None)
 
     async def run(self) -> None:
         changed = asyncio.Event()
@@ -79,6 +97,9 @@ class Checker:
     def _wanted_check(self) -> Health | KubeletReport | None:
         if (roster := self._membership.roster) is None:
             return None
+        self._checks_position = self.has_position_hook and not (roster.health or roster.probed_container)
+        if self._checks_position:
+            return None
         member = roster.member(self._membership.me.uid)
         # A mistyped name must not depose every member. The group's condition Synced reports it.
         if (container := roster.probed_container) and not (member and member.lacks_probed_container):
@@ -100,14 +121,19 @@ class Checker:
     async def _repeat(self, check: Health | KubeletReport) -> None:
         if isinstance(check, KubeletReport):
             while True:
-                self._record(check.failure)
+                if not self._is_excused(clock.now(), check.failure):
+                    self._record(check.failure)
                 await asyncio.sleep(WATCH_PERIOD)
         if check.initial_delay_ms:
             await asyncio.sleep(self._containers_started_at + check.initial_delay_ms / 1000 - clock.now())
         while True:
             started = clock.now()
-            self._record(await self._run_once(check), check.failure_threshold, check.success_threshold)
+            if not self._is_excused(started, failure := await self._run_once(check)):
+                self._record(failure, check.failure_threshold, check.success_threshold)
             await asyncio.sleep(max(started + self._period(check) - clock.now(), WATCH_SPACING))
+
+    def _is_excused(self, started: float, failure: Failure | None) -> bool:
+        return failure is not None and started <= self._paused_until
 
     def _period(self, check: Health) -> float:
         period = check.period_ms / 1000
@@ -183,9 +209,9 @@ class Checker:
         host, port = self._target(check) if isinstance(check, Health) else (self._settings.address, self._first_port)
         if port is None or self._activity.is_dormant(port):
             return False
-        closed = await is_closed(host, port)
+        started, closed = clock.now(), await is_closed(host, port)
         # A probe that is a command may pass with the port closed, as in an app that opens it only once it leads.
-        if closed and (was_open or isinstance(check, Health)):
+        if closed and (was_open or isinstance(check, Health)) and not self._is_excused(started, refused(port)):
             self._record(refused(port))
         return not closed
 

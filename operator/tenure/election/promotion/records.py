@@ -11,9 +11,10 @@ class Position(NamedTuple):
 
     epoch: int  # the token of the last promotion in the data, or 0 for data from before the hooks
     offset: int
+    or_more: bool = False  # the member has lost nothing, but cannot say how much more than this it has
 
     def __str__(self) -> str:
-        return "empty" if self == EMPTY else f"{self.epoch} {self.offset}"
+        return "empty" if self == EMPTY else f"{self.epoch} {self.offset}{'+' if self.or_more else ''}"
 
 
 EMPTY = Position(-1, 0)  # the member may have lost what it acknowledged
