@@ -15,8 +15,8 @@ from tenure.raft.core.machine import Txn
 from tenure.raft.core.messages import Append, RaftMember
 from tenure.raft.protocol import wire
 from tenure.raft.protocol.wire import MAX_VALUE_BYTES
-from tenure.raft.server import service
 from tenure.raft.server import serving as server
+from tenure.raft.server import tenants
 from tenure.store.base import Committed, Refused, StoreUnavailable, Unknown
 from tenure.store.connect import connect
 from tests.support.credentials import new_ca, write_credentials
@@ -76,6 +76,7 @@ async def put(store, key, value=b"v"):
 
 async def test_a_group_reaches_only_its_own_keys(stage):
     operator, group = stage.store(stage.credentials(tls.OPERATOR)), stage.store(stage.credentials(GROUP))
+    await put(operator, "ns/app/1/roster")
     await put(group, "ns/app/1/data/x")
     for key in ("ns/app/2/data/x", "ns/app/10/data/x", "other"):
         version = await put(operator, key)
@@ -84,6 +85,7 @@ async def test_a_group_reaches_only_its_own_keys(stage):
             group.txn({key: version}),
             group.txn({}, {"ns/app/1/data/y": b"", key: b"mine"}),
             group.txn({}, {}, [key]),
+            group.get(key, quorum=True),
             group.list("ns/app/"),
             group.purge("ns/"),
         ):
@@ -92,7 +94,7 @@ async def test_a_group_reaches_only_its_own_keys(stage):
         async with Direct(stage.address, stage.credentials(GROUP)) as direct:
             assert (await direct.ask(wire.Watch(1, key))).code is wire.Code.REFUSED
         assert (await operator.get(key)).version == version
-    assert [entry.key for entry in await group.list("ns/app/1/")] == ["ns/app/1/data/x"]
+    assert [entry.key for entry in await group.list("ns/app/1/")] == ["ns/app/1/data/x", "ns/app/1/roster"]
 
 
 async def test_a_group_reads_and_checks_its_roster_but_cannot_change_it(stage):
@@ -155,7 +157,12 @@ async def test_a_client_does_not_take_a_groups_certificate_for_a_nodes(unstarted
 async def test_connections_move_to_renewed_certificates_unnoticed_and_others_end_with_theirs(unstarted):
     stage, short = unstarted, {"lifetime": timedelta(seconds=5)}
     await stage.start(stage.credentials(tls.NODE, "node", **short))
-    store = stage.store(stage.credentials(GROUP, "group", **short))
+    store, operator = (
+        stage.store(stage.credentials(GROUP, "group", **short)),
+        stage.store(stage.credentials(tls.OPERATOR)),
+    )
+    await put(operator, "ns/app/1/roster")
+    await operator.close()
     async with (
         aclosing(store.watch("ns/app/1/k")) as watch,
         Direct(stage.address, stage.credentials(GROUP, **short)) as never_renewed,
@@ -252,29 +259,42 @@ async def test_a_client_that_asks_and_never_reads_is_no_longer_heard(plain):
         assert link._transport.get_write_buffer_size() < 2 * MAX_VALUE_BYTES
 
 
-async def test_watches_and_waiting_requests_are_limited_for_each_connection(plain, monkeypatch):
-    monkeypatch.setattr(service, "MAX_WATCHES", 2)
-    monkeypatch.setattr(service, "MAX_WAITING", 2)
-    async with Direct(plain.address) as direct, Direct(plain.address) as other:
-        answers = [await direct.ask(wire.Watch(n, "w")) for n in range(3)]
-        assert [type(answer) for answer in answers] == [wire.GetResult, wire.GetResult, wire.Failed]
-        assert await other.ask(wire.Watch(1, "w")) == wire.GetResult(1, None)
-        direct.send(wire.Unwatch(0))
-        assert await direct.ask(wire.Watch(2, "w")) == wire.GetResult(2, None)
-        direct.writer.write(wire.encode(wire.Propose(9, Txn({}, {"k": b""}, []))) * 3)
-        assert [type(await direct.receive()) for _ in range(3)] == [wire.Failed, wire.Done, wire.Done]
-    await eventually(lambda: plain.server.service.watch_count == 0, "the watches to end with their connections")
+async def test_a_groups_connections_share_a_quota_of_watches_that_grows_with_its_roster(stage, monkeypatch):
+    monkeypatch.setattr(tenants, "BASE_WATCHES", 2)
+    monkeypatch.setattr(tenants, "WATCHES_PER_MEMBER", 1)
+    key, credentials = "ns/app/1/data/w", stage.credentials(GROUP)
+    async with (
+        Direct(stage.address, credentials) as first,
+        Direct(stage.address, credentials) as second,
+        Direct(stage.address, stage.credentials(tls.GROUP + "b/")) as other,
+    ):
+        for id in range(2):
+            assert await first.ask(wire.Watch(id, key)) == wire.GetResult(id, None)
+        assert (await second.ask(wire.Watch(1, key))).reason == "the group has reached its quota of 2 watches"
+        assert await other.ask(wire.Watch(1, "b/w")) == wire.GetResult(1, None)
+        first.send(wire.Unwatch(0))
+        assert await first.ask(wire.Watch(2, key)) == wire.GetResult(2, None)
+        await put(stage.store(stage.credentials(tls.OPERATOR)), "ns/app/1/roster", b'{"members": [{}]}')
+        assert await second.ask(wire.Watch(1, key)) == wire.GetResult(1, None)
+    await eventually(lambda: stage.server.service.watches.count == 0, "the watches to end with their connections")
 
 
-async def test_groups_at_their_connection_limits_do_not_lock_out_the_operator(stage, monkeypatch):
-    monkeypatch.setattr(server, "MAX_CONNECTIONS_EACH", 1)
-    monkeypatch.setattr(server, "MAX_CONNECTIONS", 2)
+async def test_groups_at_their_connection_limits_lock_out_neither_a_new_group_nor_the_operator(stage, monkeypatch):
+    for name, limit in {"BASE_CONNECTIONS": 2, "MAX_CONNECTIONS": 3, "FEW_CONNECTIONS": 1}.items():
+        monkeypatch.setattr(tenants, name, limit)
+    second, third = tls.GROUP + "b/", tls.GROUP + "c/"
     async with AsyncExitStack() as stack:
         said = []
-        for identity in (GROUP, GROUP, tls.GROUP + "b/", tls.GROUP + "c/", tls.OPERATOR):
+        for identity in (GROUP, GROUP, GROUP, second, second, third, tls.OPERATOR):
             direct = await stack.enter_async_context(Direct(stage.address, stage.credentials(identity)))
-            said.append(getattr(direct.greeting, "reason", "welcome").removeprefix("it has reached its limit of "))
-    assert said == ["welcome", "1 connections for one identity", "welcome", "2 connections", "welcome"]
+            said.append(getattr(direct.greeting, "reason", "").rpartition(" its ")[2])
+    assert said == ["", "", "quota of 2 connections", "", "limit of 3 connections", "", ""]
+
+
+async def test_a_group_whose_roster_is_gone_can_add_nothing(stage):
+    with pytest.raises(Refused, match="not in the store"):
+        await put(stage.store(stage.credentials(GROUP)), "ns/app/1/members/late")
+    assert not stage.server.node.machine.items
 
 
 async def test_a_certified_client_that_never_greets_is_dropped(stage, monkeypatch, caplog):

@@ -68,7 +68,7 @@ async def test_groups_that_fill_the_ensemble_are_refused_and_leave_room_for_elec
     await put(other, second.data("cursor"), b"9")
     for number in range(256):  # one group's documented limit fits
         await put(store, first.data(str(number)), VALUE)
-    with pytest.raises(Refused, match="limit of 18 MiB for application data"):
+    with pytest.raises(Refused, match="limit of 24 MiB for application data"):
         for number in range(256):
             await put(other, second.data(str(number)), VALUE)
     assert (256 + number) * len(VALUE) == pytest.approx(room.data_limit(room.RAISED_LIMIT), abs=MIB / 4)

@@ -16,7 +16,6 @@ class Link:
 
     def __init__(self, machine, node=""):
         self.machine, self.process, self.node = machine, machine.process, node
-        self.number = machine.world.random.getrandbits(60)
         self.closed = False
         self.other = self.on_frame = self.on_close = None
         self._world = machine.world

@@ -3,7 +3,7 @@
 import random
 
 from tenure.raft.server import node as raft_node
-from tenure.raft.server import service, storage
+from tenure.raft.server import storage
 from tenure.store import raft as raft_store
 from tests.simulation.connections import Pool
 from tests.simulation.node import Node
@@ -22,7 +22,6 @@ class Ensemble:
         # The only things in these modules that a seed would not repeat
         world.tune(raft_node, Random=lambda: random.Random(world.random.random()))
         world.tune(storage, blank=lambda: world.running.blank())
-        world.tune(service.ClientSession, __hash__=lambda session: session.link.number)
         world.tune(raft_store, NodePool=lambda _tls, _hello, on_frame, on_change, *_: Pool(self, on_frame, on_change))
         self.deploy(size)
 

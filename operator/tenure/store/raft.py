@@ -21,7 +21,17 @@ from tenure.raft.protocol import wire
 from tenure.raft.protocol.link import RaftConnection
 from tenure.raft.protocol.pool import NodePool
 from tenure.raft.protocol.wire import Code, Failed
-from tenure.store.base import DEFAULT_TIMEOUT, Committed, Conflict, Entry, Outcome, Refused, StoreUnavailable, Unknown
+from tenure.store.base import (
+    DEFAULT_TIMEOUT,
+    Committed,
+    Conflict,
+    Entry,
+    Outcome,
+    QuotaExceeded,
+    Refused,
+    StoreUnavailable,
+    Unknown,
+)
 from tenure.store.lookups import LookupLog
 
 log = logging.getLogger(__name__)
@@ -166,10 +176,10 @@ class RaftStore:
             answer = await self._ask(link, make, deadline)
             if not isinstance(answer, Failed):
                 return answer, repeated
-            if answer.code is Code.REFUSED:
+            if answer.code is Code.REFUSED or answer.over_quota:
                 if repeated:
                     return answer, repeated
-                raise Refused(answer.reason)
+                raise (QuotaExceeded if answer.over_quota else Refused)(answer.reason)
             repeated |= answer.code is Code.UNKNOWN
             if (repeated and not repeatable) or clock.now() + RETRY_PAUSE >= deadline:
                 return answer, repeated

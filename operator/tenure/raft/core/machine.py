@@ -1,11 +1,11 @@
 """The replicated state: versioned keys. Pure, and the same on every node that has applied the same entries."""
 
-from bisect import bisect_left, insort
+from bisect import bisect_left, bisect_right, insort
 from enum import IntEnum
 
 from msgspec import Struct, msgpack
 
-from tenure.raft.core.room import INITIAL_LIMIT, KEY_OVERHEAD, SMALL_VALUE_BYTES
+from tenure.raft.core.room import INITIAL_LIMIT, KEY_OVERHEAD, SMALL_VALUE_BYTES, Account, Usage, account_of
 
 # Small values can be rewritten this far beyond the limit, so that a full store still renews and hands over leases.
 OVERDRAFT_BYTES = 2 * 1024 * 1024
@@ -55,6 +55,7 @@ class Machine:
         self.limit = INITIAL_LIMIT
         self.items: dict[str, tuple[bytes, int]] = {}  # the value, and the index of the entry that wrote it
         self.size = 0
+        self.usage: dict[Account, Usage] = {}  # for the leader's checks. No command's result depends on it
         self._keys: list[str] = []  # sorted, so that listing one group's folder does not go through every group's keys
 
     @classmethod
@@ -65,7 +66,8 @@ class Machine:
             state = msgpack.decode(data, type=_SnapshotState)
             header, machine.items = state.header, state.items
             machine.incarnation, machine.limit = (header, INITIAL_LIMIT) if isinstance(header, str) else header
-            machine.size = sum(map(machine._cost, state.items))
+            for key in state.items:
+                machine._count(key, machine._cost(key), 1)
             machine._keys = sorted(state.items)
         return machine
 
@@ -80,9 +82,10 @@ class Machine:
         item = self.items.get(key)
         return (item[0], self.version(item[1])) if item else None
 
-    def below(self, folder: str) -> list[str]:
-        """The keys below `folder`, sorted."""
-        return self._keys[self._span(folder)]
+    def below(self, folder: str, after: str = "") -> list[str]:
+        """The keys below `folder` that sort after `after`, in order."""
+        span = self._span(folder)
+        return self._keys[max(span.start, bisect_right(self._keys, after)) : span.stop]
 
     def apply(self, index: int, data: bytes) -> tuple[Result, list[str]]:
         """Run an encoded command. Also returns the keys that it changed."""
@@ -97,21 +100,24 @@ class Machine:
             item = items.get(key)
             if version != (self.version(item[1]) if item else None):
                 return Result.CONFLICT, []
-        size = self.size + self.growth(command)
+        size = self.size + self._growth(command)
         overdrawn = size > self.limit and size > self.size
         if overdrawn and not (self.is_small_rewrite(command) and size <= self.limit + OVERDRAFT_BYTES):
             return Result.FULL, []
-        self.size = size
         deletes = self._deleted_by(command)
         for key in deletes:
+            self._count(key, -self._cost(key), -1)
             del items[key], self._keys[bisect_left(self._keys, key)]
         for key, value in command.puts.items():
-            if key not in items:
+            if (item := items.get(key)) is None:
                 insort(self._keys, key)
+                self._count(key, len(key) + len(value) + KEY_OVERHEAD, 1)
+            elif len(value) != len(item[0]):
+                self._count(key, len(value) - len(item[0]), 0)
             items[key] = value, index
         return Result.COMMITTED, [*command.puts, *sorted(deletes)]
 
-    def growth(self, txn: Txn) -> int:
+    def _growth(self, txn: Txn) -> int:
         """The bytes that `txn` would add to `size`. Negative if it frees room."""
         growth = -sum(map(self._cost, self._deleted_by(txn))) if txn.deletes else 0
         for key, value in txn.puts.items():
@@ -141,9 +147,17 @@ class Machine:
         keys = self.below(folder)
         del self._keys[self._span(folder)]
         for key in keys:
-            self.size -= self._cost(key)
+            self._count(key, -self._cost(key), -1)
             del self.items[key]
         return keys
+
+    def _count(self, key: str, size: int, keys: int) -> None:
+        self.size += size
+        if account := account_of(key):
+            usage = self.usage.setdefault(account, Usage())
+            usage.add(size, keys)
+            if not usage.keys:
+                del self.usage[account]
 
     def _cost(self, key: str) -> int:
         return len(key) + len(self.items[key][0]) + KEY_OVERHEAD

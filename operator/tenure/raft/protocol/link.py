@@ -40,7 +40,7 @@ class RaftConnection(asyncio.Protocol):
         self._loop = asyncio.get_running_loop()
         self._decoder = wire.Decoder()
         self._out = bytearray()
-        self._receiving = False
+        self._receiving = self._held = False
         self._expiry: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -55,7 +55,7 @@ class RaftConnection(asyncio.Protocol):
         self._decoder.feed(data)
         self._receiving = True
         try:
-            while not (self.closed or (self.congested and self.on_drain)) and (frame := self._decoder.next()):
+            while self._is_reading() and (frame := self._decoder.next()):
                 self.on_frame(self, frame)
         except wire.Junk as error:
             log.debug("dropped %s: %s", wire.format_address(self.endpoint), error)
@@ -63,6 +63,21 @@ class RaftConnection(asyncio.Protocol):
         finally:
             self._receiving = False
         self.flush()
+
+    @property
+    def frame_bytes(self) -> int:
+        """The size of the frame that `on_frame` was last given."""
+        return self._decoder.frame_bytes
+
+    def hold(self) -> None:
+        """Reads no more frames until `release`."""
+        self._held = True
+        if not self.closed:
+            self._transport.pause_reading()
+
+    def release(self) -> None:
+        self._held = False
+        self._read_on()
 
     def send(self, frame: wire.Frame) -> None:
         if self.closed:
@@ -92,9 +107,17 @@ class RaftConnection(asyncio.Protocol):
 
     def _resume(self, on_drain: Callable[[], None]) -> None:
         if not (self.closed or self.congested):
-            self._transport.resume_reading()
             on_drain()
-            self.data_received(b"")
+            self._read_on()
+
+    def _is_reading(self) -> bool:
+        return not (self.closed or self._held or (self.congested and self.on_drain))
+
+    def _read_on(self) -> None:
+        # The frames that have already come go first. If they stop the reading again, no more pile up behind them.
+        self.data_received(b"")
+        if self._is_reading() and not self._transport.is_closing():
+            self._transport.resume_reading()
 
     def close(self, cause: str = "") -> None:
         if not self.closed:

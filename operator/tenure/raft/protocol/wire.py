@@ -66,6 +66,7 @@ class Failed(_Frame, frozen=True, tag=13):
     id: int  # 0: the connection itself
     code: Code
     reason: str
+    over_quota: bool = False  # tell the caller at once. A client of 0.1.0 goes by the code alone
 
 
 class Get(_Frame, frozen=True, tag=20):
@@ -200,6 +201,7 @@ class Decoder:
 
     def __init__(self) -> None:
         self._buffer = bytearray()
+        self.frame_bytes = 0  # of the last frame
 
     def feed(self, data: bytes) -> None:
         self._buffer += data
@@ -219,6 +221,7 @@ class Decoder:
         except (ValueError, RecursionError) as error:
             raise Junk(f"a frame cannot be read: {error}") from None
         del buffer[:end]
+        self.frame_bytes = end
         return frame
 
 

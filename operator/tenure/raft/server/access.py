@@ -2,12 +2,11 @@
 
 from tenure.common import tls
 from tenure.raft.core.machine import Command, Purge
-
-ROSTER = "roster"
+from tenure.raft.core.room import ROSTER
 
 
 def is_known(identity: str | None) -> bool:
-    return may_administer(identity) or _prefix(identity) is not None
+    return may_administer(identity) or group_folder(identity) is not None
 
 
 def may_be_peer(identity: str | None) -> bool:
@@ -21,14 +20,14 @@ def may_administer(identity: str | None) -> bool:
 def read_fault(identity: str | None, key: str) -> str | None:
     if identity is None or identity == tls.OPERATOR:
         return None
-    prefix = _prefix(identity)
+    prefix = group_folder(identity)
     return None if prefix and key.startswith(prefix) else f"this credential does not reach {key!r}"
 
 
 def write_fault(identity: str | None, command: Command) -> str | None:
     if identity is None or identity == tls.OPERATOR:
         return None
-    roster = f"{_prefix(identity)}{ROSTER}"
+    roster = f"{group_folder(identity)}{ROSTER}"
     if isinstance(command, Purge):
         keys, touches_roster = [command.folder], roster.startswith(command.folder)
     else:
@@ -40,7 +39,7 @@ def write_fault(identity: str | None, command: Command) -> str | None:
     return "only the operator may write the roster" if touches_roster else None
 
 
-def _prefix(identity: str | None) -> str | None:
+def group_folder(identity: str | None) -> str | None:
     if identity and identity.startswith(tls.GROUP) and identity.endswith("/"):
         return identity.removeprefix(tls.GROUP) or None
     return None

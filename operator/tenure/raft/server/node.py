@@ -64,14 +64,14 @@ class Node:
             self._timer.cancel()
 
     def receive(self, message: Message) -> None:
-        self._guarded(self.core.receive, message, clock.now())
+        self.guarded(self.core.receive, message, clock.now())
         self.step_soon()
 
     def step_soon(self) -> None:
         """Schedules one step, so that all that arrives in this turn of the loop shares a write and a message."""
         if not self._step_due:
             self._step_due = True
-            self._loop.call_soon(self._guarded, self._step)
+            self._loop.call_soon(self.guarded, self._step)
 
     def status(self) -> wire.NodeStatus:
         core, now = self.core, clock.now()
@@ -114,7 +114,7 @@ class Node:
 
     def obey(self, order: wire.AnyOrder) -> None:
         """Starts to carry out an order. Raises Declined."""
-        self._guarded(self._step)
+        self.guarded(self._step)
         core, now = self.core, clock.now()
         if order.node != core.ballot.node:
             raise Declined("the order is for another node")
@@ -145,7 +145,7 @@ class Node:
                 self.disk.write(write)
                 self._unsynced += 1
                 self._become(saved)
-        self._guarded(self._step)
+        self.guarded(self._step)
 
     def _has_moved(self) -> bool:
         """Whether this node's data lists it under another address, as after a restore into another namespace."""
@@ -172,9 +172,9 @@ class Node:
 
     def _from_disk(self, callback: Callable[[], None]) -> None:
         if not self._stopped:
-            self._loop.call_soon_threadsafe(self._guarded, callback)
+            self._loop.call_soon_threadsafe(self.guarded, callback)
 
-    def _guarded(self, action: Callable[..., None], *args: object) -> None:
+    def guarded(self, action: Callable[..., None], *args: object) -> None:
         """Runs `action`, and stops the node if it raises, because its state may then be half changed."""
         if not self._stopped:
             try:
@@ -222,7 +222,7 @@ class Node:
             if self._timer:
                 self._timer.cancel()
             self._timer_at = core.deadline
-            self._timer = self._loop.call_later(max(core.deadline - now, 0) + 0.001, self._guarded, self._tick)
+            self._timer = self._loop.call_later(max(core.deadline - now, 0) + 0.001, self.guarded, self._tick)
         self._log_changes(batch.lost_voters)
 
     def _log_changes(self, lost_voters: list[str]) -> None:

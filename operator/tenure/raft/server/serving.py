@@ -23,9 +23,8 @@ from tenure.raft.server.storage import Storage
 
 log = logging.getLogger(__name__)
 
-MAX_CONNECTIONS = 4096  # of groups, or of all clients without TLS
-MAX_CONNECTIONS_EACH = 1024  # of one identity
-MAX_HANDSHAKES = 256  # one more drops the oldest
+MAX_PEER_CONNECTIONS = 1024
+MAX_HANDSHAKES = 256  # one more drops the oldest from the address that has the most
 HANDOVER_TIMEOUT = 2.0
 
 
@@ -43,24 +42,24 @@ class RaftServer:
         self._others: tuple[wire.Endpoint, ...] = ()
         self._id = self.node.core.ballot.node
         self._members: tuple[RaftMember, ...] = ()
-        self._handshakes: dict[asyncio.Task[None], None] = {}
-        self._identities: Counter[str | None] = Counter()
+        self._handshakes: dict[asyncio.Task[None], str] = {}  # with the address that each came from
 
     async def accept(self, listener: socket.socket) -> None:
         loop = asyncio.get_running_loop()
         while True:
             try:
-                connection, _ = await loop.sock_accept(listener)
+                connection, (source, *_) = await loop.sock_accept(listener)
             except OSError as error:
                 log.warning("cannot accept a connection: %s", describe(error))
                 await asyncio.sleep(0.5)
                 continue
             if len(self._handshakes) >= MAX_HANDSHAKES:
-                oldest = next(iter(self._handshakes))
+                [(busiest, _)] = Counter(self._handshakes.values()).most_common(1)
+                oldest = next(task for task, other in self._handshakes.items() if other == busiest)
                 del self._handshakes[oldest]
                 oldest.cancel()
             task = loop.create_task(self._greet(connection))
-            self._handshakes[task] = None
+            self._handshakes[task] = source
             task.add_done_callback(lambda done: self._handshakes.pop(done, None))
             await asyncio.sleep(0)
 
@@ -171,8 +170,7 @@ class RaftServer:
             link.on_frame, link.on_close = self._from_peer, self._peer_changed
             self._peer_changed(link)
         else:
-            link.on_frame, link.on_close = self._from_client, self._client_left
-            self._identities[link.identity] += 1
+            link.on_frame, link.on_close = self._from_client, self.service.close
             self.service.open(link)
 
     def _admission_fault(self, identity: str | None, hello: wire.Hello) -> str | None:
@@ -181,14 +179,10 @@ class RaftServer:
         if not access.is_known(identity):
             return "the certificate names no identity that it knows"
         if hello.node:
-            if sum(map(len, self._peers.values())) >= MAX_CONNECTIONS_EACH:
-                return f"it has reached its limit of {MAX_CONNECTIONS_EACH} connections from peers"
+            if sum(map(len, self._peers.values())) >= MAX_PEER_CONNECTIONS:
+                return f"it has reached its limit of {MAX_PEER_CONNECTIONS} connections from peers"
             return None if access.may_be_peer(identity) else "this credential may not speak as a Raft peer"
-        if identity and self._identities[identity] >= MAX_CONNECTIONS_EACH:
-            return f"it has reached its limit of {MAX_CONNECTIONS_EACH} connections for one identity"
-        if len(self.service.sessions) >= MAX_CONNECTIONS and identity not in (tls.OPERATOR, tls.NODE):
-            return f"it has reached its limit of {MAX_CONNECTIONS} connections"
-        return None
+        return self.service.connection_fault(identity)
 
     def _from_client(self, link: RaftConnection, frame: wire.Frame) -> None:
         self.service.handle(link, frame)
@@ -196,10 +190,6 @@ class RaftServer:
             for member in self._absent():
                 if member.address in frame.hints and member.address != self.node.address:
                     self._pool.learn(frame.hints[member.address])
-
-    def _client_left(self, link: RaftConnection) -> None:
-        self._identities -= Counter([link.identity])
-        self.service.close(link)
 
     def _close_links(self) -> None:
         for link in [*self.service.sessions, *(link for links in self._peers.values() for link in links)]:

@@ -7,6 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from tenure.common import clock, web
+from tenure.raft.server.refusals import RefusalCause
 from tenure.raft.server.serving import RaftServer
 
 _OUTCOMES = ("lease_read", "quorum_read", "committed", "conflict", "not_leader", "busy", "refused", "unknown")
@@ -31,7 +32,7 @@ class _Metrics(Collector):
             ("state_bytes", "Size of the store, as its limit counts it.", node.machine.size),
             ("state_limit_bytes", "The limit on the size of the store.", node.machine.limit),
             ("connections", "Open connections of clients.", len(service.sessions)),
-            ("watches", "Open watches.", service.watch_count),
+            ("watches", "Open watches.", service.watches.count),
             ("disk_wait_seconds", "Age of the oldest unfinished write.", core.log.disk_wait(clock.now())),
         ):
             yield GaugeMetricFamily(f"tenure_raft_{name}", text, float(value))
@@ -44,6 +45,10 @@ class _Metrics(Collector):
         for outcome in _OUTCOMES:
             requests.add_metric([outcome], service.counts[outcome])
         yield requests
+        refusals = CounterMetricFamily("tenure_raft_refusals", "Requests and connections refused.", labels=["cause"])
+        for cause in RefusalCause:
+            refusals.add_metric([cause], service.refusals[cause])
+        yield refusals
 
 
 def handler(server: RaftServer) -> web.Handler:

@@ -55,5 +55,5 @@ async def check_room(link: ZooKeeperConnection, base: str, puts: Mapping[str, by
     replaced = await asyncio.gather(*map(stored_size, [*puts, *deletes]))
     growth = added - sum(replaced)
     small_rewrite = all(replaced[: len(puts)]) and all(len(value) <= room.SMALL_VALUE_BYTES for value in puts.values())
-    if growth > 0 and size + growth > room.data_limit(room.RAISED_LIMIT, small_rewrite=small_rewrite):
+    if growth > 0 and size + growth > room.data_limit(room.RAISED_LIMIT, modest=small_rewrite):
         raise Refused(room.no_room_for_data(room.RAISED_LIMIT))
