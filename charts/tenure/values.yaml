@@ -10,6 +10,9 @@ zookeeper:
 
 replicas: 2
 watchNamespaces: []
+sharedEnsemble:
+  enabled: false
+  spec: {}
 certificateLifetime: 8760h
 crds:
   install: true

@@ -1,11 +1,11 @@
-"""On the local cluster: many groups on one shared Raft Ensemble. The aims: no idle API request for each group, a
-failover within 10% of a lone group's, and an operator of at most 150 MiB.
+"""On the local cluster: many groups, in 20 namespaces, on one Raft Ensemble. The aims: no idle API request for each
+group, a failover within 10% of a lone group's, and an operator of at most 150 MiB.
 
 One group has real pods. The others' pods exist only in the API server, and their members are election drivers in one
 process. A failover runs from freezing the real leader's agent, halfway between two renewals, to the first answer by
 another pod through the Service.
 
-    hack/cluster run .venv/bin/python -m tests.bench.groups [--trials 7] [--idle 62] [COUNT...]
+    hack/cluster run .venv/bin/python -m tests.bench.groups [--trials 7] [--idle 62] [--namespaces 20] [COUNT...]
 """
 
 import argparse
@@ -120,6 +120,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("counts", nargs="*", type=int, default=[1, 20, 200])
     parser.add_argument("--trials", type=int, default=7)
+    parser.add_argument("--namespaces", type=int, default=20, help="for all but the group that has real pods")
     parser.add_argument(
         "--idle", type=float, default=cache.AUDIT_PERIOD + cache.AUDIT_DELAY, help="by default, one round of lists"
     )
@@ -127,10 +128,10 @@ def main():
     counts = sorted(options.counts)
     with scene(cluster, "Raft", "groups") as world, tempfile.TemporaryDirectory() as directory:
         cluster.restart_operator()  # so that it holds no memory from earlier work
-        world.kube.create("Ensemble", ENSEMBLE, spec={"replicas": 3})
+        world.kube.create("Ensemble", ENSEMBLE, spec={"replicas": 3, "allowedNamespaces": {"selector": {}}})
         world.start(ensembleRef={"name": ENSEMBLE})
         ensembles.settled(world, 3, ENSEMBLE)
-        with contextlib.closing(Crowd(world, ENSEMBLE, Path(directory))) as crowd:
+        with contextlib.closing(Crowd(world, ENSEMBLE, Path(directory), options.namespaces)) as crowd:
             for count in counts:
                 measure(world, crowd, count, options, results)
             results.add(f"{counts[-1]} groups, operator restarted", **restart(cluster), **crowd.drivers.report())

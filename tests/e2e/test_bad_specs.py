@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.e2e.support.ensembles import delete_under_its_groups
 from tests.e2e.support.kube import ApiError
 from tests.support.waiting import wait_for
 
@@ -10,8 +11,7 @@ pytestmark = pytest.mark.backends("Raft")
 
 def a_group_does_not_follow_its_ensemble_to_another_store(world):
     def make_again(**spec):
-        world.kube.delete("Ensemble", "shared")
-        wait_for(lambda: not world.kube.get("Ensemble", "shared"), "the Ensemble to go", 30, 0.1)
+        delete_under_its_groups(world, "shared")
         world.kube.create("Ensemble", "shared", spec=spec)
 
     first, template = world.leader(), world.template(log=False)

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tenure.common import names
+from tests.e2e.support.ensembles import delete_under_its_groups
 from tests.e2e.support.world import HTTP
 from tests.support.waiting import wait_for
 
@@ -214,7 +215,7 @@ def test_a_group_that_is_made_again_shares_nothing_with_its_old_pods_and_deletio
     evidence = world.tell(old.pod, f"/v1/evidence?election=main&token={old.token}", names.STATUS_PORT)
     assert json.loads(evidence)["ended"]
 
-    world.kube.delete("Ensemble", "shared")
+    delete_under_its_groups(world, "shared")
     wait_for(lambda: not world.labelled(name), "the label to go, on the agent's word")
     world.kube.delete("LeadershipGroup", name)
     wait_for(lambda: not world.groups.now, "the group to go with no ensemble", 40)

@@ -136,7 +136,9 @@ def test_the_defaults_work_with_one_node(world, cluster):
     only, *others = cluster.nodes
     cluster.kubectl("cordon", *others)
     cluster.restart_operator()
-    quickstart.apply(world)
+    group, *others = quickstart.bodies(world.backend)
+    group["spec"].setdefault("ensemble", {})  # the shared ensemble's volumes tie it to all three nodes
+    world.apply(group, *others)
     assert_only_the_labelled_pod_answers(world)
     assert {pod["spec"]["nodeName"] for pod in [*world.pods.now.values(), *cluster.operator_pods()]} == {only}
 

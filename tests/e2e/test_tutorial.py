@@ -68,7 +68,9 @@ def test_each_command_of_the_tutorial_prints_what_the_page_shows(world, tmp_path
     for command, expected in STEP.findall(first_look):
         terminal.follow(command, expected)
     first = assert_only_the_labelled_pod_answers(world)
-    assert len({pod["spec"]["nodeName"] for pod in world.ensemble_pods(GROUP).values()}) == 3
+    assert set(world.pods.now) == set(world.members(GROUP)) and not world.kube.list("PersistentVolumeClaim")
+    nodes = world.cluster.system.list("Pod", "tenure.dev/ensemble=shared")
+    assert len({pod["spec"]["nodeName"] for pod in nodes}) == 3
 
     for command, expected in STEP.findall(rest):
         terminal.follow(command, expected)

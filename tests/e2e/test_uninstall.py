@@ -73,9 +73,11 @@ def test_a_limited_operator_lets_a_namespace_go_and_an_uninstall_leaves_groups_s
     network = ("hostNetwork=true", "webhookPort=9555", "statusPort=9556")
     install(f"watchNamespaces={{default,{world.namespace},{doomed.namespace}}}", "replicas=1", *network)
     doomed.create("LeadershipGroup", "app", spec={"ensemble": {"replicas": 1}})
-    world.group(ensemble={"replicas": 1})
+    doomed.create("LeadershipGroup", "sharing", spec={})
+    world.group(ensemble=None)
     world.workload(replicas=1)
-    wait_for(lambda: condition(doomed.get("LeadershipGroup", "app"), "Ready").get("status") == "True", "Ready", 60, 0.2)
+    for name in ("app", "sharing"):
+        wait_for(lambda n=name: condition(doomed.get("LeadershipGroup", n), "Ready").get("status") == "True", name, 60)
     assert finalizers(doomed)
     doomed.delete("Namespace", doomed.namespace)
     first = world.leader()
@@ -95,6 +97,9 @@ def test_a_limited_operator_lets_a_namespace_go_and_an_uninstall_leaves_groups_s
     assert not finalizers(world.kube) and not finalizers(dropped)
     kinds = "mutatingwebhookconfigurations,clusterroles,clusterrolebindings,roles,secrets,serviceaccounts,jobs"
     assert cluster.kubectl("get", kinds, "-A", "-l", "app.kubernetes.io/name=tenure", "-oname").stdout == ""
-    wait_for(lambda: not cluster.system.list("Pod"), "the operator's pods to go", 60, 0.2)
+    assert not cluster.system.get("Ensemble", "shared")["metadata"].get("finalizers")
+    wait_for(
+        lambda: not cluster.system.list("Pod", "app.kubernetes.io/name=tenure"), "the operator's pods to go", 60, 0.2
+    )
     assert load.settled(first.pod).stop().failures(since=start) == []
     assert world.leader() == first

@@ -11,6 +11,7 @@ from tenure.common import names, tls
 from tenure.controller.certificates import secret_files
 from tenure.resources.ports import PortSpec
 from tenure.version import VERSION
+from tests.e2e.support.cluster import OPERATOR_NAMESPACE
 from tests.e2e.support.ensembles import settled, uids
 from tests.e2e.support.release import reinstalling
 from tests.e2e.support.world import HTTP
@@ -20,8 +21,8 @@ from tests.support.waiting import wait_for
 
 pytestmark = [pytest.mark.disruptive, pytest.mark.backends("Raft")]  # it makes a group on ZooKeeper by itself
 
-# ZooKeeper's group has the lease that the release's manual asks for.
-GROUPS = {"raft": {"ensemble": {}}, "zookeeper": {"ensemble": {"backend": "ZooKeeper"}, "leaseDuration": "4s"}}
+# ZooKeeper's group has the lease that the release's manual asks for. The other names no ensemble.
+GROUPS = {"raft": {"ensemble": None}, "zookeeper": {"ensemble": {"backend": "ZooKeeper"}, "leaseDuration": "4s"}}
 JOB_PERIOD = 2
 JOB = {"name": "tick", "schedule": f"*/{JOB_PERIOD} * * * * *", "httpPost": {"path": "/tick", "port": 8080}}
 VALUES = {"cursor": "41", "reports/last": "caf\u00e9", "large": "x" * 60_000}
@@ -42,7 +43,12 @@ def install(cluster, tmp_path):
     # The release's CRDs are too costly for API servers before 1.34, so there it runs on today's.
     takes_old_crds = int(cluster.kube.open("GET", "/version").json()["minor"].rstrip("+")) >= 34
     with reinstalling(cluster, tmp_path) as install:
-        install(f"crds.install={str(takes_old_crds).lower()}", chart=release_source() / "charts/tenure")
+        wait_for(
+            lambda: not cluster.system.get("Ensemble", "shared")["metadata"].get("finalizers"), "no group", 90, 0.2
+        )
+        crds = f"crds.install={str(takes_old_crds).lower()}"
+        install(crds, "sharedEnsemble=null", chart=release_source() / "charts/tenure")
+        cluster.kubectl("delete", "ensemble/shared", "--namespace", OPERATOR_NAMESPACE, "--cascade=foreground")
         yield install
 
 
@@ -97,7 +103,7 @@ def test_an_upgrade_from_the_last_release_fails_no_request_and_loses_no_data_job
     load = world.load(*(f"{group}-leader" for group in GROUPS), seconds=600).settled()
     start = time.time()
 
-    install("certificateLifetime=30s", "log.format=json")
+    install("certificateLifetime=30s", "log.format=json", "sharedEnsemble.enabled=true")
     short = wait_for(lambda: (found := certificate(world)) != original and found, "a short certificate", 30, 0.5)
     for group in GROUPS:
         settled(world, 3, group, replacing=nodes[group], timeout=300)
@@ -111,6 +117,8 @@ def test_an_upgrade_from_the_last_release_fails_no_request_and_loses_no_data_job
         world.kube.patch("Deployment", group, spec={"replicas": 3})
     newcomers = {group: wait_for_agents(world, group, RELEASE_VERSION, RELEASE_VERSION, VERSION) for group in GROUPS}
     assert leaders(world) == first
+    assert all(world.status(group)["ensemble"]["own"] for group in GROUPS)
+    assert "groups" not in cluster.system.get("Ensemble", "shared")["status"]
     for group, newcomer in newcomers.items():
         old = first[group]
         assert_values_read_back(world, old.pod)

@@ -39,6 +39,10 @@ spec:
     - name: Paused
       type: boolean
       jsonPath: .spec.paused
+    - name: Ensemble
+      type: string
+      jsonPath: .status.ensemble.name
+      priority: 1
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
@@ -1817,6 +1821,15 @@ spec:
           message: 'a schedule with ? and a weekday''s number is ambiguous, since Sunday is 1 in Quartz and 0 in cron: name
             the day, as in MON, MON-FRI, FRI#3 or FRIL'
           fieldPath: .spec.jobs
+        - rule: '!(has(oldSelf.status) && has(oldSelf.status.ensemble)) || (has(self.status) && has(self.status.ensemble)
+            ? self.status.ensemble == oldSelf.status.ensemble : oldSelf.status.ensemble.own || has(self.spec.ensembleRef)
+            && !has(self.spec.ensembleRef.__namespace__))'
+          message: 'status.ensemble cannot change: old and new pods would elect on different stores'
+        - rule: '!(has(oldSelf.status) && has(oldSelf.status.ensemble)) || oldSelf.status.ensemble.own || !has(self.spec.ensemble)
+            || has(oldSelf.spec.ensemble)'
+          message: 'ensemble cannot be added to a group that uses a shared one: old and new pods would elect on different
+            stores'
+          fieldPath: .spec.ensemble
 ---
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
@@ -1847,6 +1860,9 @@ spec:
     - name: Leader
       type: string
       jsonPath: .status.leader
+    - name: Groups
+      type: integer
+      jsonPath: .status.groupCount
     - name: Ready
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].status

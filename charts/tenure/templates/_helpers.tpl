@@ -29,6 +29,23 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- join "," $names }}
 {{- end }}
 
+{{/* The shared Ensemble's spec as JSON, or nothing. `--reuse-values` from an older release leaves the value unset. */}}
+{{- define "tenure.sharedEnsemble" -}}
+{{- with .Values.sharedEnsemble }}{{ if .enabled }}{{ toJson (.spec | default dict) }}{{ end }}{{ end }}
+{{- end }}
+
+{{/* The namespaces to serve, separated by commas. The shared Ensemble's is among them for as long as it exists. */}}
+{{- define "tenure.namespaces" -}}
+{{- with $listed := .Values.watchNamespaces }}
+{{- $shared := include "tenure.sharedEnsemble" $ }}
+{{- if and (not $shared) ($.Capabilities.APIVersions.Has "tenure.dev/v1alpha1/Ensemble") }}
+{{- $shared = lookup "tenure.dev/v1alpha1" "Ensemble" $.Release.Namespace "shared" }}
+{{- end }}
+{{- if $shared }}{{ $listed = append $listed $.Release.Namespace }}{{ end }}
+{{- join "," (uniq $listed) }}
+{{- end }}
+{{- end }}
+
 {{/* What the operator's pod and the uninstall Job's have in common. */}}
 {{- define "tenure.pod" -}}
 enableServiceLinks: false

@@ -63,7 +63,8 @@ spec:
           {{- include "tenure.container" . | nindent 10 }}
           env:
             - {name: TENURE_NAMESPACE, value: {{ .Release.Namespace | quote }}}
-            - {name: TENURE_WATCH_NAMESPACES, value: {{ join "," .Values.watchNamespaces | quote }}}
+            - {name: TENURE_WATCH_NAMESPACES, value: {{ include "tenure.namespaces" . | quote }}}
+            - {name: TENURE_SHARED_ENSEMBLE, value: {{ include "tenure.sharedEnsemble" . | quote }}}
             - {name: TENURE_WEBHOOK, value: {{ $name }}-webhook}
             - {name: TENURE_WEBHOOK_PORT, value: {{ $webhookPort | quote }}}
             - {name: TENURE_STATUS_PORT, value: {{ $statusPort | quote }}}

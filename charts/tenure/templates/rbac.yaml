@@ -59,7 +59,7 @@ metadata:
   name: {{ $name }}
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "tenure.labels" . | nindent 4 }}
-{{ include "tenure.grant" (dict "root" . "namespaces" .Values.watchNamespaces "name" $name "rules" (include "tenure.rules" .)) }}
+{{ include "tenure.grant" (dict "root" . "namespaces" (include "tenure.namespaces" . | splitList "," | compact) "name" $name "rules" (include "tenure.rules" .)) }}
 {{- /* The labels of Nodes are for a group's preferNodes, and those of Namespaces for an Ensemble's allowedNamespaces. */}}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -92,10 +92,16 @@ rules:
     resources: [{{ index $rule 1 }}]
     resourceNames: [{{ $name }}-webhook]
     verbs: [get, patch]
+  {{- if eq $kind "Role" }}
+  # During a rollout, the operator's other pods may be of another release or have other settings.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list]
+  {{- end }}
   {{- if and (eq $kind "ClusterRole") $.Values.watchNamespaces }}
   # Deleting a namespace removes the operator's Role before the operator can remove its finalizers.
   - apiGroups: [tenure.dev]
-    resources: [leadershipgroups]
+    resources: [leadershipgroups, ensembles]
     verbs: [get, list, watch, patch]
   {{- end }}
 ---

@@ -9,7 +9,7 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "tenure.labels" . | nindent 4 }}
   annotations: {{- toYaml $first | nindent 4 }}
-{{ include "tenure.grant" (dict "root" . "namespaces" (list) "name" $name "annotations" $first "rules" "- {apiGroups: [tenure.dev], resources: [leadershipgroups], verbs: [list, patch]}") }}
+{{ include "tenure.grant" (dict "root" . "namespaces" (list) "name" $name "annotations" $first "rules" "- {apiGroups: [tenure.dev], resources: [leadershipgroups, ensembles], verbs: [list, patch]}") }}
 ---
 apiVersion: batch/v1
 kind: Job

@@ -1,9 +1,9 @@
 {{- /* Not a namespaceSelector: AKS edits that field and becomes its owner, so the next `helm upgrade` would conflict. */}}
 {{- define "tenure.watchedOnly" -}}
-{{- with .Values.watchNamespaces -}}
+{{- with include "tenure.namespaces" . -}}
 matchConditions:
   - name: watched-namespaces
-    expression: {{ printf "request.namespace in %s" (toJson .) | quote }}
+    expression: {{ printf "request.namespace in %s" (splitList "," . | toJson) | quote }}
 {{- end }}
 {{- end }}
 {{- $name := printf "%s-webhook" (include "tenure.name" .) }}
@@ -56,3 +56,19 @@ webhooks:
     rules:
       - {apiGroups: [tenure.dev], apiVersions: ["*"], resources: [leadershipgroups], operations: [DELETE], scope: Namespaced}
     {{- include "tenure.watchedOnly" . | nindent 4 }}
+  # An Ensemble in use has a finalizer. One webhook says so, and one refuses the deletions that it would not hold back.
+  {{- $foreground := "has(request.options.propagationPolicy) && request.options.propagationPolicy == 'Foreground'" }}
+  {{- range $handler, $condition := dict "warn-of-waiting" (printf "!(%s)" $foreground) "refuse-cascade" $foreground }}
+  - name: {{ $handler }}.tenure.dev
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Ignore
+    timeoutSeconds: 2
+    clientConfig:
+      service: {name: {{ $name }}, namespace: {{ $.Release.Namespace | quote }}, path: /{{ $handler }}, port: 443}
+    rules:
+      - {apiGroups: [tenure.dev], apiVersions: ["*"], resources: [ensembles], operations: [DELETE], scope: Namespaced}
+    {{- include "tenure.watchedOnly" $ | default "matchConditions:" | nindent 4 }}
+      - name: propagation
+        expression: {{ quote $condition }}
+  {{- end }}

@@ -1,5 +1,6 @@
 """`tenure operator`."""
 
+import json
 from datetime import timedelta
 from typing import Any
 
@@ -24,6 +25,16 @@ def _lifetime(context: click.Context, parameter: click.Parameter, text: str) -> 
     return lifetime
 
 
+def _spec(context: click.Context, parameter: click.Parameter, text: str) -> dict[str, Any] | None:
+    try:
+        spec = json.loads(text.strip() or "null")
+    except ValueError as error:
+        raise click.BadParameter(f"it is not JSON: {error}") from None
+    if not isinstance(spec, dict | None):
+        raise click.BadParameter("it must be a JSON object, such as {}")
+    return spec
+
+
 @click.command()
 @setting("--image", required=True, help="Tenure's image, for agents and Raft nodes.")
 @setting("--zookeeper-image", default="", help="The image of managed ZooKeeper servers.")
@@ -31,8 +42,9 @@ def _lifetime(context: click.Context, parameter: click.Parameter, text: str) -> 
 @setting("--image-pull-policy", type=click.Choice(["Always", "IfNotPresent", "Never"]), help="For those images.")
 @setting("--watch-namespaces", "namespaces", default="", callback=_names, help="Serve only these, separated by commas.")
 @setting("--status-port", default=8080, type=click.IntRange(1, 65535), help="For /healthz, /readyz and /metrics.")
-@setting("--namespace", default="tenure-system", help="Where the webhook's Service and Secret are.")
-@setting("--webhook", default="", help="The name of those and of its configuration. Without it no pod is injected.")
+@setting("--namespace", default="tenure-system", help="Of the webhook's Service and Secret, and the shared Ensemble.")
+@setting("--shared-ensemble", default="", callback=_spec, help="Its spec, in JSON. New groups then use it by default.")
+@setting("--webhook", default="", help="The name of its Service, Secret and configuration. Without it, none runs.")
 @setting("--webhook-port", default=9443, type=click.IntRange(1, 65535), help="Where the webhook listens.")
 @setting("--certificate-lifetime", default="8760h", callback=_lifetime, help="They renew after a third of it.")
 @options.log_format

@@ -98,6 +98,11 @@ class Authority:
         files = {tls.CA_FILE: self.bundle, tls.CERT_FILE: pair.cert, tls.KEY_FILE: pair.key}
         return files, min(_renewal(pair, lifetime), self.next_change(lifetime, now))
 
+    def has_issued(self, files: Mapping[str, bytes], identity: str) -> bool:
+        """Whether the files hold a certificate from one of these CAs for that identity, and its key."""
+        pair = pki.KeyPair(files.get(tls.CERT_FILE, b""), files.get(tls.KEY_FILE, b""))
+        return any(_is_issued(pair, ca, {identity}) for ca in self.cas)
+
 
 def certified_names(cert: bytes) -> list[str]:
     """The DNS names and the identity that a certificate is for. Empty if it cannot be read."""

@@ -13,7 +13,9 @@ import kopf
 
 from tenure.controller.admission.injection import InjectionError
 from tenure.controller.admission.webhook import Webhook
-from tenure.controller.ensembles import Ensembles
+from tenure.controller.ensembles import Ensembles, usage
+from tenure.controller.ensembles.shared import SharedEnsemble
+from tenure.controller.groups.binder import Binder
 from tenure.controller.groups.reconciler import GroupReconciler
 from tenure.controller.runtime import kinds
 from tenure.controller.runtime.cache import CacheListener
@@ -22,10 +24,12 @@ from tenure.controller.runtime.kinds import Kind
 from tenure.controller.runtime.kube import ApiError
 
 
-def wakes(groups: GroupReconciler, ensembles: Ensembles) -> dict[Kind, Sequence[CacheListener]]:
+def wakes(
+    groups: GroupReconciler, ensembles: Ensembles, binder: Binder, shared: SharedEnsemble
+) -> dict[Kind, Sequence[CacheListener]]:
     """Each kind that the operator watches, and what is called with the old and the new object when one changes."""
     return {
-        kinds.GROUPS: [groups.on_group],
+        kinds.GROUPS: [binder.on_group, groups.on_group, ensembles.on_group],
         kinds.MEMBER_PODS: [groups.on_pod],
         kinds.NODES: [groups.on_node],
         kinds.REPLICA_SETS: [groups.on_revision],
@@ -35,7 +39,7 @@ def wakes(groups: GroupReconciler, ensembles: Ensembles) -> dict[Kind, Sequence[
         kinds.NETWORK_POLICIES: [groups.on_network_policy],
         kinds.SERVICES: [groups.on_service, ensembles.on_child],
         kinds.SECRETS: [groups.on_child, ensembles.on_secret],
-        kinds.ENSEMBLES: [groups.on_child, ensembles.on_ensemble],
+        kinds.ENSEMBLES: [groups.on_child, ensembles.on_ensemble, binder.on_ensemble, shared.on_ensemble],
         kinds.ENSEMBLE_PODS: [ensembles.on_child],
         kinds.STATEFUL_SETS: [ensembles.on_child],
         kinds.CLAIMS: [ensembles.on_child],
@@ -45,7 +49,7 @@ def wakes(groups: GroupReconciler, ensembles: Ensembles) -> dict[Kind, Sequence[
 
 
 def register(context: OperatorContext, groups: GroupReconciler, ensembles: Ensembles, webhook: Webhook | None) -> None:
-    for kind, listeners in wakes(groups, ensembles).items():
+    for kind, listeners in wakes(groups, ensembles, Binder(context), SharedEnsemble(context)).items():
         context.cache.watch(kind, *listeners)
         _on_event(context, kind)
     for instance in (*context.watches.instances, context.watches.admission):
@@ -53,6 +57,7 @@ def register(context: OperatorContext, groups: GroupReconciler, ensembles: Ensem
     if webhook:
         _on_pod_creation(context, webhook)
         _on_group_deletion(context, groups)
+        _on_ensemble_deletion(context)
 
 
 def _on_event(context: OperatorContext, kind: Kind) -> None:
@@ -86,3 +91,18 @@ def _on_group_deletion(context: OperatorContext, groups: GroupReconciler) -> Non
     async def warn_of_deletion(body: kopf.Body, warnings: list[str], **_: Any) -> None:
         """Never refuses. kubectl prints the warnings."""
         warnings.extend(groups.deletion_warnings(*kinds.key_of(dict(body))))
+
+
+def _on_ensemble_deletion(context: OperatorContext) -> None:
+    resource, registry = kinds.ENSEMBLES.resource, context.watches.admission.registry
+
+    @kopf.on.validate(*resource, id="warn-of-waiting", operations=["DELETE"], registry=registry)
+    async def warn_of_waiting(body: kopf.Body, warnings: list[str], **_: Any) -> None:
+        if holders := usage.holders(context, *kinds.key_of(dict(body))):
+            warnings.append(f"{holders}. It goes on serving, and is deleted once they have gone.")
+
+    @kopf.on.validate(*resource, id="refuse-cascade", operations=["DELETE"], registry=registry)
+    async def refuse_cascade(body: kopf.Body, **_: Any) -> None:
+        """Called for a foreground deletion, which removes the nodes and their volumes whatever finalizer there is."""
+        if holders := usage.holders(context, *kinds.key_of(dict(body))):
+            raise kopf.AdmissionError(f"{holders}. Delete them first.", HTTPStatus.CONFLICT)

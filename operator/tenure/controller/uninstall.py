@@ -1,4 +1,4 @@
-"""Removes Tenure's finalizers at `helm uninstall`. With no operator, they would make each group's deletion hang.
+"""Removes Tenure's finalizers at `helm uninstall`. With no operator, they would make deletions hang.
 
 It covers every namespace, since one that was taken off `watchNamespaces` keeps its finalizers. If another Helm release
 of Tenure serves a group, its operator puts the finalizer back. Run as `python -m tenure.controller.uninstall`.
@@ -9,32 +9,33 @@ import sys
 from http import HTTPStatus
 
 from tenure.common.names import API_GROUP
-from tenure.controller.runtime.kinds import GROUPS, key_of, uid_of
+from tenure.controller.runtime.kinds import ENSEMBLES, GROUPS, Kind, key_of, uid_of
 from tenure.controller.runtime.kube import ApiError, Kube, StaleView
 
 
-async def remove_finalizers(kube: Kube) -> None:
+async def remove_finalizers(kube: Kube, kind: Kind) -> None:
     done: set[str] = set()  # each only once, so as not to fight that operator
     clean = False
     while not clean:
         clean = True
-        for group in await kube.list(GROUPS, None):
-            finalizers = group["metadata"].get("finalizers") or []
+        for obj in await kube.list(kind, None):
+            finalizers = obj["metadata"].get("finalizers") or []
             others = [name for name in finalizers if not name.startswith(f"{API_GROUP}/")]
-            if others != finalizers and uid_of(group) not in done:
+            if others != finalizers and uid_of(obj) not in done:
                 clean = False
                 try:
-                    await kube.patch(GROUPS, group, {"metadata": {"finalizers": others}})
+                    await kube.patch(kind, obj, {"metadata": {"finalizers": others}})
                 except StaleView:
                     continue
-                done.add(uid_of(group))
-                print("removed the finalizer of", "/".join(key_of(group)))
+                done.add(uid_of(obj))
+                print("removed the finalizer of", kind.kind, "/".join(key_of(obj)))
 
 
 async def main() -> None:
     kube = await Kube.connect()
     try:
-        await remove_finalizers(kube)
+        for kind in (GROUPS, ENSEMBLES):
+            await remove_finalizers(kube, kind)
     except ApiError as error:
         if error.status != HTTPStatus.NOT_FOUND:  # with no CRD there is no group
             sys.exit(str(error))

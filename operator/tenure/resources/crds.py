@@ -8,6 +8,7 @@ import yaml
 from tenure.common.names import API_GROUP, API_VERSION, ENSEMBLE_KIND, ENSEMBLE_PLURAL, GROUP_KIND, GROUP_PLURAL
 from tenure.resources import ensemble, group, jobs
 from tenure.resources.fields import MAX_NAME_LENGTH, Model, rule, rules
+from tenure.resources.sharing import BINDING_RULES
 from tenure.resources.status import GroupStatus
 
 Schema = dict[str, Any]
@@ -30,7 +31,7 @@ def definitions() -> list[Schema]:
         "Elects one leader among the pods labelled tenure.dev/group=<name>, and routes traffic to it.",
         group.GroupSpec,
         GroupStatus,
-        [_NAME_RULE, _SERVICE_NAME_RULE, *jobs.NEW_SCHEDULE_RULES],
+        [_NAME_RULE, _SERVICE_NAME_RULE, *jobs.NEW_SCHEDULE_RULES, *BINDING_RULES],
         [
             _column("Leader", ".status.leader"),
             _column("Token", ".status.token", "integer"),
@@ -38,6 +39,7 @@ def definitions() -> list[Schema]:
             _column("Ready", _condition("Ready", "status")),
             _column("Reason", _condition("LeaderElected", "reason")),
             _column("Paused", ".spec.paused", "boolean"),
+            _column("Ensemble", ".status.ensemble.name") | {"priority": 1},
         ],
     )
     ensembles = _definition(
@@ -50,6 +52,7 @@ def definitions() -> list[Schema]:
             _column("Backend", ".spec.backend"),
             _column("Nodes", ".status.serving"),
             _column("Leader", ".status.leader"),
+            _column("Groups", ".status.groupCount", "integer"),
             _column("Ready", _condition("Ready", "status")),
             _column("Reason", _condition("Settled", "reason")) | {"priority": 1},
         ],

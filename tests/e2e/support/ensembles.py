@@ -20,6 +20,14 @@ def settled(world, replicas, name="app", replacing=(), timeout=120):
     return wait_for(reached, f"{name} to settle with {replicas} nodes", timeout, 0.25)
 
 
+def delete_under_its_groups(world, name):
+    """Takes off the finalizer that would keep the Ensemble for as long as they use it."""
+    wait_for(lambda: world.kube.get("Ensemble", name)["metadata"].get("finalizers"), "the finalizer", 30, 0.1)
+    world.kube.delete("Ensemble", name)
+    world.kubectl("patch", "ensemble", name, "--type=merge", "--patch", '{"metadata": {"finalizers": null}}')
+    wait_for(lambda: not world.kube.get("Ensemble", name), "the Ensemble to go", 30, 0.1)
+
+
 def ask_agent(world, pod, method, path, body=""):
     """The body of the answer, or None for a 404."""
     program = (

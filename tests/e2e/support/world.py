@@ -71,9 +71,14 @@ class World:
         return run([sys.executable, "-m", "tenure", *arguments, "-n", self.namespace], **options)
 
     def group(self, name="app", **spec):
-        """A LeadershipGroup with the port 80. Its ensemble has three nodes in a disruptive test, else one."""
+        """A LeadershipGroup with the port 80. Its ensemble has three nodes in a disruptive test, else one.
+
+        With `ensemble=None` it names none, and so gets the chart's shared one.
+        """
         spec.setdefault("ports", [HTTP])
-        if "ensembleRef" not in spec:
+        if spec.get("ensemble", {}) is None:
+            del spec["ensemble"]
+        elif "ensembleRef" not in spec:
             replicas = 3 if self.cluster.may_disrupt else 1
             spec["ensemble"] = {"backend": self.backend, "replicas": replicas, **spec.get("ensemble", {})}
         return self.kube.create("LeadershipGroup", name, spec=spec)

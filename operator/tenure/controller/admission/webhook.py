@@ -19,6 +19,7 @@ from tenure.controller.runtime import kinds
 from tenure.controller.runtime.context import OperatorContext
 from tenure.controller.runtime.kinds import GROUPS, SECRETS, Kind, Obj
 from tenure.controller.runtime.kube import ApiError
+from tenure.controller.runtime.reporting import condition_of
 from tenure.resources.group import GroupSpec
 
 # A group and its workload are often applied together, and a refused pod costs its controller a back-off.
@@ -55,11 +56,12 @@ class Webhook:
         if not name:
             raise injection.InjectionError(f"the label {names.GROUP_LABEL} is empty; it must name a LeadershipGroup")
         deadline, options = clock.now() + GROUP_WAIT, self._context.options
-        # From the server: a cached group could be an earlier one of the same name.
+        # From the server, which brings the cache up to date: a cached group could be an earlier one of the same name.
+        # A new group is bound meanwhile by the binder. Admission writes nothing, since it may be a dry run.
         group = await self._context.kube.get(GROUPS, namespace, name)
         while not (group and self._ensembles.address(group)) and clock.now() < deadline:
             await asyncio.sleep(0.05)
-            group = group or self._context.cache.get(GROUPS, namespace, name)
+            group = self._context.cache.get(GROUPS, namespace, name) or group
 
         subject = f"LeadershipGroup {name!r}, which the label {names.GROUP_LABEL} names,"
         if group is None:
@@ -68,10 +70,9 @@ class Webhook:
             raise injection.InjectionError(f"{subject} is being deleted")
         spec = GroupSpec.model_validate(group["spec"])
         if (address := self._ensembles.address(group)) is None:
-            raise injection.InjectionError(
-                f"{subject} needs Ensemble {spec.ensemble_name(name)!r}, which is missing or cannot be used."
-                " The group's condition Ready says why."
-            )
+            ready = condition_of(group, "Ready") or {}
+            why = ready["message"] if ready.get("status") == "False" else "The group's condition Ready will say why."
+            raise injection.InjectionError(f"{subject} has an Ensemble that is missing or cannot be used. {why}")
         wanted = injection.Injection(
             group=name,
             group_uid=kinds.uid_of(group),

@@ -17,6 +17,7 @@ from tenure.controller.certificates import (
 )
 from tenure.controller.ensembles.backends.base import service_host
 from tenure.controller.ensembles.objects import selector
+from tenure.controller.groups.binding import ISSUER_ANNOTATION
 from tenure.controller.runtime import kinds
 from tenure.controller.runtime.context import OperatorContext
 from tenure.controller.runtime.kinds import SECRETS, Obj, key_of, name_of
@@ -37,6 +38,7 @@ class CredentialRequest:
     hosts: Sequence[str] = ()
     extra: Mapping[str, bytes]
     pods: Sequence[Obj]  # that mount it
+    names_issuer: bool = False  # for a group whose spec does not lead to the Ensemble
 
 
 def authority_name(ensemble: str) -> str:
@@ -72,6 +74,7 @@ class CredentialIssuer:
 
     async def ensure(self, ensemble: Obj, wanted: CredentialRequest) -> float:
         """Returns the seconds until something is due. Raises ForeignObject and BadSecret."""
+        issuer = "/".join(key_of(ensemble)) if wanted.names_issuer else None
         for fresh in (False, True):
             authority = await self.authority(ensemble, fresh=fresh)
             secret = await self._read(wanted.owner, wanted.name, fresh=fresh)
@@ -80,10 +83,11 @@ class CredentialIssuer:
                 present, self._lifetime, now, identity=wanted.identity, hosts=wanted.hosts
             )
             files |= wanted.extra
-            if files == present and _is_in_order(secret, wanted.owner):
+            marked = secret is not None and kinds.annotations(secret).get(ISSUER_ANNOTATION) == issuer
+            if files == present and marked and _is_in_order(secret, wanted.owner):
                 break
         else:
-            written = await self._write(wanted.owner, wanted.name, secret, files, ensemble)
+            written = await self._write(wanted.owner, wanted.name, secret, files, ensemble, issuer)
             for pod in wanted.pods:
                 await self._refresh(pod, kinds.version_of(written))
         return max((due - datetime.now(UTC)).total_seconds(), 0) + 0.1
@@ -111,9 +115,13 @@ class CredentialIssuer:
             raise ForeignObject(SECRETS, name)
         return secret
 
-    async def _write(self, owner: Obj, name: str, secret: Obj | None, files: Files, ensemble: Obj) -> Obj:
+    async def _write(
+        self, owner: Obj, name: str, secret: Obj | None, files: Files, ensemble: Obj, issuer: str | None = None
+    ) -> Obj:
         await self._context.owned.confirm(owner)
         wanted = adopted({"metadata": {"name": name, "labels": selector(name_of(ensemble))}}, owner)
+        if issuer or (secret and ISSUER_ANNOTATION in kinds.annotations(secret)):
+            wanted["metadata"]["annotations"] = {ISSUER_ANNOTATION: issuer}
         if secret is None:
             return await self._context.kube.create(SECRETS, wanted | {"data": secret_data(files)})
         data = dict.fromkeys(secret.get("data") or ()) | secret_data(files)

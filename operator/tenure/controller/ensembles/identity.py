@@ -4,6 +4,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from tenure.controller.ensembles.backends.registry import backend_of
+from tenure.controller.groups import binding
 from tenure.controller.runtime.kinds import Obj, key_of
 from tenure.resources.ensemble import EnsembleSpec
 
@@ -18,9 +19,12 @@ class EnsembleId(NamedTuple):
 
     @classmethod
     def for_group(cls, group: Obj) -> "EnsembleId":
-        """The Ensemble that `ensembleRef` names, or else the group's own. It may not exist."""
-        namespace, name = key_of(group)
-        return cls(namespace, group.get("spec", {}).get("ensembleRef", {}).get("name", name))
+        """The Ensemble that the group is bound to, or until then the one that its spec names. It may not exist."""
+        return cls(*(binding.binding_of(group) or binding.requested(group)).key)
+
+    def seen_from(self, namespace: str) -> str:
+        """Its name for a message to somebody in that namespace."""
+        return self.name if namespace == self.namespace else f"{self.namespace}/{self.name}"
 
 
 def store_identity(ensemble: Obj) -> str | None:
@@ -36,4 +40,5 @@ def fits(group: Obj, identity: str | None) -> bool:
     An Ensemble can be deleted and made again on another store. The group's old pods would go on electing in the first
     one, which would give two leaders, so a group keeps to the store in its status.
     """
-    return identity is None or group.get("status", {}).get("store", identity) == identity
+    stored = group.get("status", {}).get("store")
+    return identity is None or stored is None or binding.identity_in(stored) == binding.identity_in(identity)

@@ -10,11 +10,13 @@ from pathlib import Path
 from tenure.common import clock, names, tls
 from tenure.common.logs import LogOnce
 from tenure.controller.certificates import BadSecret
+from tenure.controller.ensembles import usage
 from tenure.controller.ensembles.backends.registry import backend_for
 from tenure.controller.ensembles.credentials import CredentialIssuer, CredentialRequest
 from tenure.controller.ensembles.identity import EnsembleId, fits, store_identity
 from tenure.controller.ensembles.reconciler import EnsembleReconciler
-from tenure.controller.ensembles.restored_data import carry_over, keys_of_secret
+from tenure.controller.ensembles.restored_data import carry_over, source_of
+from tenure.controller.groups.binding import binding_of, is_hidden_from_spec
 from tenure.controller.runtime import kinds
 from tenure.controller.runtime.context import OperatorContext
 from tenure.controller.runtime.kinds import ENSEMBLES, Obj, key_of, uid_of
@@ -55,10 +57,11 @@ class Ensembles:
         return reconciler.store if reconciler else None
 
     def address(self, group: Obj) -> str | None:
-        """For the group's agents. None while the Ensemble that it refers to is missing, invalid or elsewhere."""
-        key, spec = EnsembleId.for_group(group), GroupSpec.model_validate(group["spec"])
-        ensemble = spec.ensemble or EnsembleSpec()
-        if spec.ensemble_ref:
+        """For the group's agents. None while it is not bound, or its Ensemble is missing, invalid or elsewhere."""
+        if not (bound := binding_of(group)):
+            return None
+        key, ensemble = bound.key, GroupSpec.model_validate(group["spec"]).ensemble or EnsembleSpec()
+        if not bound.own:
             shared = self._context.cache.get(ENSEMBLES, *key)
             if shared is None or not fits(group, store_identity(shared)):
                 return None
@@ -71,13 +74,12 @@ class Ensembles:
     async def ensure_group_secret(self, group: Obj) -> float | None:
         """Returns the seconds until it is next due, or None if the Ensemble cannot sign yet. Raises ForeignObject."""
         namespace, name = key_of(group)
-        key = EnsembleId.for_group(group)
-        reconciler, ensemble = self._reconciler(*key), self._context.cache.get(ENSEMBLES, *key)
+        if not (bound := binding_of(group)):
+            return None
+        reconciler, ensemble = self._reconciler(*bound.key), self._context.cache.get(ENSEMBLES, *bound.key)
         if not reconciler or not reconciler.view or not ensemble:
             return None
         keys = Keys.of(namespace, name, uid_of(group))
-        if not await self._carry_over_restored_data(group, keys, reconciler):
-            return _RESTORE_RETRY
         identity = tls.GROUP + keys.prefix
         wanted = CredentialRequest(
             owner=group,
@@ -85,25 +87,31 @@ class Ensembles:
             identity=identity,
             extra=reconciler.backend.files(reconciler.view, identity),
             pods=self._context.cache.list(kinds.MEMBER_PODS, namespace, {names.GROUP_LABEL: name}),
+            names_issuer=is_hidden_from_spec(group, bound),
         )
         try:
+            if not await self._carry_over_restored_data(group, keys, ensemble, reconciler):
+                return _RESTORE_RETRY
             due = await self._credentials.ensure(ensemble, wanted)
         except BadSecret:
             return None  # the Ensemble's status says so
         return min(due, _LONGEST_WAIT)
 
-    async def _carry_over_restored_data(self, group: Obj, keys: Keys, reconciler: EnsembleReconciler) -> bool:
+    async def _carry_over_restored_data(
+        self, group: Obj, keys: Keys, ensemble: Obj, reconciler: EnsembleReconciler
+    ) -> bool:
         """Returns False if the group was restored, and the store has yet to give it its data."""
         namespace, name = key_of(group)
         secret = self._context.cache.get(kinds.SECRETS, namespace, names.group_secret(name))
-        old = keys_of_secret(secret) if secret and not kinds.controller_of(secret) else None
-        if old is None or old == keys:
+        if not secret or kinds.controller_of(secret):
             return True
-        if not reconciler.serving or not reconciler.store or not reconciler.view:
+        authority, users = await self._credentials.authority(ensemble), self._context.cache.groups_on(key_of(ensemble))
+        if (source := source_of(secret, group, ensemble, authority, users)) is None:
+            return True
+        if not reconciler.serving or not reconciler.store:
             return False
         try:
-            # An external store is not part of the backup, and the group that was backed up may still be using it.
-            await carry_over(reconciler.store, old, keys, keep_old=bool(reconciler.view.spec.external))
+            await carry_over(reconciler.store, source.keys, keys, keep_old=source.keep)
         except StoreError as error:
             self._failures.warning(f"cannot restore the data of {namespace}/{name}", error)
             return isinstance(error, Refused)  # a refusal would only repeat, so the group starts without the data
@@ -118,7 +126,15 @@ class Ensembles:
     def on_ensemble(self, old: Obj | None, new: Obj | None) -> None:
         key = EnsembleId.of(new or old or {})
         self._queue.add(*key)
-        self._notify(*key)
+        # Each new group changes the list in status, which must not wake all the others.
+        if not old or not new or old is new or _seen_by_groups(old) != _seen_by_groups(new):
+            self._notify(*key)
+
+    def on_group(self, old: Obj | None, new: Obj | None) -> None:
+        before, after = (binding_of(group) if group else None for group in (old, new))
+        if before != after:
+            for bound in filter(None, (before, after)):
+                self._queue.add(*bound.key)
 
     def on_child(self, old: Obj | None, new: Obj | None) -> None:
         for ensemble in _labelled_ensembles(old, new):
@@ -163,6 +179,11 @@ class Ensembles:
                 *(reconciler.close() for reconciler in self._reconcilers.values()), return_exceptions=True
             )
             self._directory.cleanup()
+
+
+def _seen_by_groups(ensemble: Obj) -> object:
+    status = {name: value for name, value in ensemble.get("status", {}).items() if name not in usage.STATUS_FIELDS}
+    return uid_of(ensemble), kinds.controller_of(ensemble), kinds.deleting(ensemble), ensemble.get("spec"), status
 
 
 def _labelled_ensembles(*objects: Obj | None) -> set[EnsembleId]:

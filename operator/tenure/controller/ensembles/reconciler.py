@@ -14,7 +14,7 @@ from prometheus_client import Gauge
 from tenure.common import clock, names, tls
 from tenure.controller import metrics
 from tenure.controller.certificates import SEED_FILE, Authority, BadSecret, Files, secret_files, write_directory
-from tenure.controller.ensembles import objects
+from tenure.controller.ensembles import objects, usage
 from tenure.controller.ensembles.backends.base import EnsembleView, Observation, service_host
 from tenure.controller.ensembles.backends.registry import backend_of
 from tenure.controller.ensembles.credentials import CredentialIssuer, CredentialRequest
@@ -84,14 +84,16 @@ class EnsembleReconciler:
         problems: list[EnsembleProblem] = []
         view = None
         with _collecting(problems):
+            ensemble = await usage.keep_finalizer(self._context, ensemble)
+        with _collecting(problems):
             view = await self._prepare(ensemble)
         if view is None:
-            seen = Observation(ready=False, settled=False, reason=problems[0].reason, message=str(problems[0]))
+            seen = Observation(ready=False, settled=False, reason=problems[-1].reason, message=str(problems[-1]))
             self._external = None
             await self._report(ensemble, seen, None)
             return IDLE_POLL
 
-        managed = not view.spec.external and not kinds.deleting(ensemble)
+        managed = not view.spec.external and (usage.is_held(ensemble) or not kinds.deleting(ensemble))
         if managed:
             with _collecting(problems):
                 await self._ensure_secret_service_and_budget(ensemble, view)
@@ -228,6 +230,7 @@ class EnsembleReconciler:
             "serving": None if "external" in spec else f"{len(seen.serving)}/{spec['replicas']}",
             "nodes": [{"name": name, "state": state} for name, state in sorted(seen.nodes.items())],
             "conditions": conditions,
+            **usage.status(self._context, ensemble),
         }
         last, written_at = self._reported
         if view != last:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from tenure.common import names
 from tenure.controller.ensembles import Ensembles
-from tenure.controller.ensembles.identity import EnsembleId
 from tenure.controller.groups import lookups, objects
+from tenure.controller.groups.binding import binding_of
 from tenure.controller.groups.network_policy import ensemble_policy, network_policy
 from tenure.controller.groups.routing import services, slices
 from tenure.controller.runtime import kinds
@@ -59,7 +59,7 @@ class Children:
 
     async def _keep_ensemble(self) -> None:
         name, spec = kinds.name_of(self._group), objects.spec_of(self._group)
-        if not spec.ensemble_ref:
+        if (bound := binding_of(self._group)) and bound.own:
             with self._noting(f"Ensemble {name}"):
                 wanted = {"metadata": {"name": name}, "spec": (spec.ensemble or EnsembleSpec()).dump()}
                 await self._context.owned.ensure(ENSEMBLES, self._group, wanted)
@@ -127,9 +127,12 @@ class Children:
             await context.owned.prune(NETWORK_POLICIES, group, {policy} if spec.network_policy else set())
 
     async def _keep_ensemble_policy(self) -> None:
-        """The Ensemble owns this policy, and keeps it for as long as any of its groups asks for one."""
-        context = self._context
-        if not (ensemble := lookups.ensemble_of(context, self._group)):
+        """The Ensemble owns this policy, and keeps it for as long as any group in its namespace asks for one.
+
+        A group elsewhere has no say, or it could open ports that the Ensemble's owner has closed.
+        """
+        context, namespace = self._context, kinds.key_of(self._group)[0]
+        if not (ensemble := lookups.ensemble_of(context, self._group)) or kinds.key_of(ensemble)[0] != namespace:
             return
         name = names.ensemble_objects(kinds.name_of(ensemble))
         nodes = context.cache.get(STATEFUL_SETS, kinds.key_of(ensemble)[0], name)
@@ -138,7 +141,11 @@ class Children:
                 wanted = {"metadata": {"name": name}, "spec": ensemble_policy(nodes)}
                 await context.owned.ensure(NETWORK_POLICIES, ensemble, wanted)
             elif context.cache.children(NETWORK_POLICIES, ensemble):
-                groups = lookups.groups_on(context, EnsembleId.of(ensemble))
+                groups = [
+                    each
+                    for each in context.cache.groups_on(kinds.key_of(ensemble))
+                    if kinds.key_of(each)[0] == namespace
+                ]
                 if not any(group.get("spec", {}).get("networkPolicy") for group in groups):
                     await context.owned.prune(NETWORK_POLICIES, ensemble, set())
 

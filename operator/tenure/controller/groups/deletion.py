@@ -3,10 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
 from http import HTTPStatus
-
-from pydantic import ValidationError
 
 from tenure.common import clock, names
 from tenure.controller.groups import lookups, objects
@@ -73,10 +70,9 @@ class Deletion:
         return None
 
     def _may_elect(self, group: Obj) -> bool:
-        """False once the pods and the Ensemble have both gone, as they soon do in a namespace that is deleted."""
-        with suppress(ValidationError):
-            if lookups.ensemble_of(self._context, group):
-                return True
+        """False once the pods have gone and the Ensemble is going too, as in a namespace that is deleted."""
+        if (ensemble := lookups.ensemble_of(self._context, group)) and not kinds.deleting(ensemble):
+            return True
         return bool(lookups.members_of(self._context, group))
 
     def _reachable(self) -> Store:

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 
 from tenure.common import names
 from tenure.controller.admission import injection
-from tenure.controller.ensembles.identity import EnsembleId, fits, store_identity
+from tenure.controller.ensembles.identity import fits, store_identity
 from tenure.controller.groups import objects
+from tenure.controller.groups.binding import binding_of
 from tenure.controller.groups.members import MemberPod
 from tenure.controller.groups.routing import services
 from tenure.controller.runtime import kinds
@@ -42,15 +43,11 @@ def targets_of(context: OperatorContext, group: Obj) -> list[services.Target]:
 
 def ensemble_of(context: OperatorContext, group: Obj) -> Obj | None:
     """The Ensemble that the group elects on. None also if one of that name is somebody else's, or on another store."""
-    ensemble = context.cache.get(ENSEMBLES, *EnsembleId.for_group(group))
-    ours = ensemble and (objects.spec_of(group).ensemble_ref or kinds.owned_by(ensemble, group))
+    if not (bound := binding_of(group)):
+        return None
+    ensemble = context.cache.get(ENSEMBLES, *bound.key)
+    ours = ensemble and (not bound.own or kinds.owned_by(ensemble, group))
     return ensemble if ensemble and ours and fits(group, store_identity(ensemble)) else None
-
-
-def groups_on(context: OperatorContext, ensemble: EnsembleId) -> list[Obj]:
-    return [
-        group for group in context.cache.list(GROUPS, ensemble.namespace) if EnsembleId.for_group(group) == ensemble
-    ]
 
 
 def outdated_agents(context: OperatorContext, group: Obj, members: list[MemberPod]) -> dict[str, str]:

@@ -1,11 +1,12 @@
 """What runs when a LeadershipGroup, or anything that belongs to one, changes.
 
-The work is split over five queues, so that a failover never waits for slower work:
+The work is split over several queues, so that a failover never waits for slower work:
 
   group     `_reconcile`: the finalizer, the watch on the store, the owned objects, status
   route     `_route`: one election's slices, labels and entry in status
   roster    `_keep_roster`: the pods and settings that the agents are told of
   transfer  `_transfer`: a transfer that a user asked for, or one away from a leader that is not ready
+  rebalance `_rebalance`: a transfer to a member that has been better for long enough, and the roll call after a pause
   trigger   `_trigger`: a run of a job that a user asked for
 """
 
@@ -20,6 +21,7 @@ from tenure.controller.ensembles import Ensembles
 from tenure.controller.ensembles.backends.registry import backend_of
 from tenure.controller.ensembles.identity import EnsembleId, store_identity
 from tenure.controller.groups import deletion, leftovers, lookups, objects, revisions, transfer, triggers
+from tenure.controller.groups.binding import binding_of, store_in_status
 from tenure.controller.groups.children import Children, Fault
 from tenure.controller.groups.roster import GroupStore
 from tenure.controller.groups.routing import services
@@ -46,13 +48,14 @@ class GroupReconciler:
         self._routes = urgent("route", self._route)
         self._rosters = urgent("roster", self._keep_roster)
         self._transfers = urgent("transfer", self._transfer)
+        self._rebalances = context.queue("rebalance", self._rebalance, longest_retry=5.0)
         self._triggers = context.queue("trigger", self._trigger, longest_retry=1.0)
         self._leavers = context.queue("leaver", partial(leftovers.unlabel_former_member, context))
         self._strays = urgent("stray", partial(leftovers.delete_stray_slice, context))
         context.tasks.append(self._close_at_exit)
         ensembles.subscribe(self._on_ensemble)
 
-    # The work of the five queues. Each returns the seconds until it is due again, if it is.
+    # The work of the queues. Each returns the seconds until it is due again, if it is.
 
     async def _reconcile(self, namespace: str, name: str) -> float | None:
         group = self._context.cache.get(GROUPS, namespace, name)
@@ -61,7 +64,8 @@ class GroupReconciler:
             return None
         if kinds.deleting(group):
             return await self._delete(group)
-        if not await self._check_spec(group):
+        # The binder reports on a group that has no ensemble yet, and its record wakes this queue.
+        if not await self._check_spec(group) or not binding_of(group):
             return None
         group = await self._add_finalizer(group)
         state = self._follow_store(group)
@@ -83,9 +87,9 @@ class GroupReconciler:
         # If the store's client has been replaced, the next watcher wakes this queue again.
         if not ensemble or not client or client is not self._store(group) or not state.watcher.roster_known:
             return None
-        if not (identity := store_identity(ensemble)):
+        if not (identity := store_identity(ensemble)) or not (bound := binding_of(group)):
             return None
-        store = GroupStore(client, identity, backend_of(ensemble).default_lease_ms)
+        store = GroupStore(client, store_in_status(group, bound, identity), backend_of(ensemble).default_lease_ms)
         try:
             delay = await state.roster_writer.keep(group, store, state.watcher.roster)
         except Refused as error:
@@ -108,6 +112,13 @@ class GroupReconciler:
         if not store or not roster or not poll:
             return None
         return await state.unready_leaders.replace(group, store, roster, poll.presences)
+
+    async def _rebalance(self, namespace: str, name: str) -> float | None:
+        if not (found := self._find(namespace, name)) or kinds.deleting(found[0]):
+            return None
+        group, state = found
+        delays = [await state.stragglers.call(state.watcher), await state.rebalancer.rebalance(group, state.watcher)]
+        return min((delay for delay in delays if delay is not None), default=None)
 
     async def _trigger(self, namespace: str, name: str) -> None:
         if (found := self._find(namespace, name)) and not kinds.deleting(found[0]):
@@ -221,7 +232,7 @@ class GroupReconciler:
                 self._wake(kinds.key_of(child)[0], owner["name"])
 
     def _on_ensemble(self, namespace: str, name: str) -> None:
-        for group in lookups.groups_on(self._context, EnsembleId(namespace, name)):
+        for group in self._context.cache.groups_on((namespace, name)):
             self._wake(*kinds.key_of(group))
 
     def _on_store(self, namespace: str, name: str, election: str | None) -> None:
@@ -236,7 +247,7 @@ class GroupReconciler:
         self._wake_group(namespace, name)
 
     def _wake_group(self, namespace: str, name: str) -> None:
-        for queue in (self._transfers, self._rosters, self._groups):
+        for queue in (self._transfers, self._rosters, self._groups, self._rebalances):
             queue.add(namespace, name)
         group = self._context.cache.get(GROUPS, namespace, name)
         if group and any(each.startswith(names.TRIGGER_PREFIX) for each in kinds.annotations(group)):

@@ -14,7 +14,8 @@ from tenure.common import clock, names
 from tenure.common.logs import LogOnce
 from tenure.common.waiting import wait_for_event
 from tenure.controller import metrics
-from tenure.controller.runtime.kinds import SERVICES, Key, Kind, Obj, controller_of, key_of, uid_of, version_of
+from tenure.controller.groups.binding import binding_of
+from tenure.controller.runtime.kinds import GROUPS, SERVICES, Key, Kind, Obj, controller_of, key_of, uid_of, version_of
 from tenure.controller.runtime.kube import ApiError, Kube
 from tenure.controller.runtime.trimming import trim
 
@@ -24,8 +25,9 @@ AUDIT_PERIOD = 60.0
 AUDIT_DELAY = 2.0  # lets a watch finish its own list, and spaces out retries
 
 CacheListener = Callable[[Obj | None, Obj | None], object]  # the object before and after
-Tag = tuple[str, str]  # what the index is keyed by: a label and its value, (_OWNER, a UID) or (_SELECTS, a group)
-_OWNER, _SELECTS = "@owner", "@selects"
+# What the index is keyed by: a label and its value, (_OWNER, a UID), (_SELECTS, a group) or (_USES, an Ensemble).
+Tag = tuple[str, str]
+_OWNER, _SELECTS, _USES = "@owner", "@selects", "@uses"
 
 
 class Cache:
@@ -74,6 +76,10 @@ class Cache:
     def role_services(self, namespace: str, group: str) -> Sequence[Obj]:
         """The Services whose selector has a role label, and names this group or none."""
         return [service for each in (group, "") for service in self.list(SERVICES, namespace, {_SELECTS: each})]
+
+    def groups_on(self, ensemble: Key) -> Sequence[Obj]:
+        """The groups, in any namespace, that are bound to the Ensemble of this name."""
+        return self.list(GROUPS, None, {_USES: "/".join(ensemble)})
 
     def on_event(self, kind: Kind, event_type: str | None, obj: Obj) -> None:
         """An event with no type comes from a new list."""
@@ -193,6 +199,8 @@ def _tags(kind: Kind, obj: Obj) -> Iterator[Tag]:
     yield from (obj["metadata"].get("labels") or {}).items()
     if owner := controller_of(obj):
         yield _OWNER, owner["uid"]
+    if kind == GROUPS and (bound := binding_of(obj)):
+        yield _USES, "/".join(bound.key)
     selector = (obj.get("spec", {}).get("selector") or {}) if kind == SERVICES else {}
     if any(map(names.is_role_label, selector)):
         yield _SELECTS, selector.get(names.GROUP_LABEL, "")

@@ -1,8 +1,9 @@
 """What the operator's parts share. Each part registers its queues and tasks here before anything runs."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 from tenure.controller.runtime.cache import Cache
 from tenure.controller.runtime.kube import Kube
@@ -26,6 +27,7 @@ class OperatorOptions:
     webhook: str = ""  # the name of its Service, Secret and configuration; empty: serve none
     webhook_port: int = 9443
     certificate_lifetime: timedelta = timedelta(days=365)
+    shared_ensemble: Mapping[str, Any] | None = None  # its spec; None: a new group gets an ensemble of its own
     log_format: str = "text"  # of agents and Raft nodes too
 
 

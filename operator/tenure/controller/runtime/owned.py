@@ -69,7 +69,7 @@ class OwnedObjects:
             return current
         await self.confirm(owner)
         if current:
-            changes = _with_removals(_stamped(wanted), _applied(current).get("fields"))
+            changes = with_removals(_stamped(wanted), _applied(current).get("fields"))
             written = await self._kube.patch(kind, current, changes)
         else:
             written = await self._kube.create(kind, _stamped(wanted))
@@ -166,7 +166,8 @@ def _applied(obj: Obj) -> Obj:
     return stamp if isinstance(stamp, dict) else {}
 
 
-def _with_removals(wanted: Any, earlier: Any) -> Any:
+def with_removals(wanted: Any, earlier: Any) -> Any:
+    """`wanted` as a merge patch that also removes the fields which only `earlier` has."""
     if not isinstance(wanted, dict) or not isinstance(earlier, dict):
         return wanted
-    return dict.fromkeys(earlier) | {name: _with_removals(value, earlier.get(name)) for name, value in wanted.items()}
+    return dict.fromkeys(earlier) | {name: with_removals(value, earlier.get(name)) for name, value in wanted.items()}
