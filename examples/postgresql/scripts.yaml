@@ -147,7 +147,7 @@ data:
       rm -rf "$new"
       printf '%s\n' "$POSTGRES_PASSWORD" | initdb -D "$new" -U postgres -E UTF8 -A scram-sha-256 --pwfile /dev/stdin
       # A standby refuses limits lower than those last used, such as initdb's max_connections.
-      postgres --single -D "$new" -c "config_file=$PGHOST/postgresql.conf" </dev/null
+      postgres --single -D "$new" -c "config_file=$PGHOST/postgresql.conf" postgres </dev/null
       mv "$new" "$PGDATA"
       exec 9>&-
       await_server
