@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from tenure.agent.activity import AppActivity
 from tenure.agent.gate.core.capacity import Capacity
-from tenure.agent.gate.core.connection import Connection
 from tenure.agent.gate.core.frames import TENURE_OVER, ForwardRequest, FrameKind
 from tenure.agent.gate.protocols import trackers_for
+from tenure.agent.gate.server import connection_type
 from tenure.agent.gate.steps import GateSteps
 from tenure.agent.settings import GatePort
 from tenure.common import clock
@@ -41,7 +41,7 @@ class GateEnd(SimulatedEnd):
         member.ends.append(self)
 
     def write(self, data):
-        if self.to_app and self.owner.parser and not self.owner.inbound and data.startswith(b"GET"):
+        if self.to_app and getattr(self.owner, "parser", None) and not self.owner.inbound and data.startswith(b"GET"):
             self.used = False  # each request is new work
         self._check("bytes")
         super().write(data)
@@ -203,13 +203,13 @@ class GatedMember(Machine):
     # What the listeners do
 
     def accept(self, front):
-        self.gate.admit(Connection(self.gate, self._group.port, front))
+        self.gate.admit(connection_type(self._group.port)(self.gate, self._group.port, front))
 
     def read_preamble(self, link, kind, payload):
         assert kind is FrameKind.HELLO
         request = decode(payload, ForwardRequest)
         if request.uid == self.name:
-            self.gate.admit(Connection(self.gate, self._group.port, link, link, request))
+            self.gate.admit(connection_type(self._group.port)(self.gate, self._group.port, link, link, request))
         else:
             link.send(FrameKind.RETURNED, TENURE_OVER)
             link.retire()

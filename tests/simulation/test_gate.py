@@ -10,6 +10,7 @@ import pytest
 from tenure.agent.gate.core.connection import Connection
 from tenure.agent.gate.core.gate import Gate
 from tenure.agent.gate.core.guard import LeaseGuard
+from tenure.agent.gate.core.parsed_connection import ParsedConnection
 from tenure.agent.gate.core.states import TRANSITIONS, ConnectionState, Move
 from tenure.agent.gate.steps import GateSteps
 from tenure.election.phase import Phase, Step
@@ -189,7 +190,7 @@ GUARDS = {
         under(HTTP_PORT, pause_agent=1),
     ),
     "refusal of a kept connection's next request in a drain": (
-        swap(Connection, "_would_start_late", lambda *_: False),
+        swap(ParsedConnection, "_would_start_late", lambda *_: False),
         "drain",
         under(HTTP_PORT, step_down=1),
     ),

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 import re
 import signal
 import subprocess
@@ -128,10 +129,10 @@ def http_pool(address):
 def grpc_caller(address):
     """A channel with no retry policy, so it never repeats a call that a server may have seen.
 
-    `grpc.enable_retries` stays on. Without it, grpcio fails a call that it has not sent yet if a GOAWAY comes at that
-    moment, from gRPC's own server too.
+    With FULL it does not even send again what it has not sent. That needs a client which is not starved of CPU.
     """
     options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+    options.append(("grpc.enable_retries", int(not os.environ.get("FULL"))))
     with grpc.insecure_channel(f"{address}:{GRPC_GATE}", options) as channel:
         yield lambda name: channel.unary_unary("/App/Call")(name.encode(), timeout=30).decode()
 

@@ -10,7 +10,7 @@ import pytest
 from hyperframe import frame as frames
 
 from tenure.agent.gate.protocols.base import BrokenStreamError
-from tenure.agent.gate.protocols.http2 import ANY_STREAM, PING_TIMEOUT, PREFACE
+from tenure.agent.gate.protocols.http2 import ANY_STREAM, CLIENT_PAUSE, LONGEST_HUSH, PING_TIMEOUT, PREFACE
 from tests.support.tracked import Tracked, cut
 
 REQUEST = [(":method", "POST"), (":path", "/"), (":scheme", "http"), (":authority", "a")]
@@ -72,9 +72,9 @@ def run_a_drain(rng):
             up += cut(rng, request(encoder, opened[-1]))
         if up and rng.random() < 0.5:
             gate.client_sends(up.pop(0))
-        elif down:
+        elif down and not gate.tracker.mutes_app:
             gate.app_sends(down.pop(0))
-        gate.now += 0 if polite else PING_TIMEOUT / 20
+        gate.now += PING_TIMEOUT / (2000 if polite else 20)
         gate.follow()
         events, gate.at_app = app.receive_data(gate.at_app), b""
         assert not of_kind(h2.events.PingAckReceived, events)
@@ -113,11 +113,27 @@ def test_however_the_streams_are_cut_exactly_those_up_to_the_last_goaway_run_and
     assert refused, "no stream came too late"
 
 
+def test_the_first_goaway_waits_until_every_caller_waits_and_answers_follow_only_the_pings_answer():
+    gate, encoder = Tracked(), hpack.Encoder()
+    gate.client_sends(OPENING + request(encoder, 1) + request(encoder, 3))
+    gate.app_sends(frames.SettingsFrame().serialize() + frames.DataFrame(1, flags=["END_STREAM"]).serialize())
+    gate.at_client = b""
+    gate.tracker.begin_drain()
+    gate.follow().now += 2 * CLIENT_PAUSE
+    assert gate.follow().tracker.mutes_app and not gate.at_client, "one caller may be starting its next call"
+    gate.client_sends(request(encoder, 5)).now += 2 * CLIENT_PAUSE
+    goaway, ping = whole_frames(gate.follow().at_client)[0]
+    assert isinstance(goaway, frames.GoAwayFrame) and gate.tracker.mutes_app
+    gate.client_sends(frames.PingFrame(opaque_data=ping.opaque_data, flags=["ACK"]).serialize())
+    assert not gate.tracker.mutes_app
+
+
 def after_the_last_goaway():
     """Stream 1 is open."""
     gate, encoder = Tracked(), hpack.Encoder()
     gate.client_sends(OPENING + request(encoder, 1)).app_sends(frames.SettingsFrame().serialize())
     gate.tracker.begin_drain()
+    gate.follow().now += LONGEST_HUSH
     gate.follow().now += PING_TIMEOUT
     gate.follow().at_client = gate.at_app = b""
     return gate, encoder

@@ -37,11 +37,13 @@ def test_only_a_small_memory_limit_lowers_the_other_limits():
 def test_slow_readers_pin_little_memory_and_large_reads_return_after_them(memory_limit, readers, most):
     poller, pinned = Poller(limits(memory_limit * MIB).memory_share), 0
     with poller.epoll:
-        for _ in range(readers):
+        ends = [SimpleNamespace(stalled=False, owner=None) for _ in range(readers)]
+        for end in ends:
             pinned += poller.read_size
-            poller.count_stalled(1)
+            poller.set_stalled(end, True)
         assert pinned < most * MIB
-        poller.count_stalled(-readers)
+        for end in ends:
+            poller.set_stalled(end, False)
         assert poller.read_size == LARGEST_READ
 
 

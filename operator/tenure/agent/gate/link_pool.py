@@ -41,6 +41,7 @@ class LinkPool:
         self._identity = identity
         self._max_idle = max_idle
         self._idle: dict[ForwardingLink, Peer] = {}
+        self._preparing: dict[ForwardingLink, Peer] = {}
         self._handshakes: set[asyncio.Task[None]] = set()
 
     def take(self, owner: EndOwner, leader: Holder, queued: int) -> ForwardingLink | None:
@@ -61,9 +62,11 @@ class LinkPool:
 
     def prepare(self, peer: Peer, count: int) -> None:
         """Dials until `count` links to the peer are idle. A failure is ignored: nobody is waiting for them yet."""
-        idle = [link for link, each in self._idle.items() if link.owner and each == peer]
-        for _ in range(count - len(idle)):
-            _Preparing(self._new_link(peer)[0], PREPARED_WITHIN)
+        self._preparing = {link: each for link, each in self._preparing.items() if isinstance(link.owner, _Preparing)}
+        have = [link for link, each in (self._idle | self._preparing).items() if link.owner and each == peer]
+        for _ in range(count - len(have)):
+            self._preparing[link := self._new_link(peer)[0]] = peer
+            _Preparing(link, PREPARED_WITHIN)
 
     def close(self) -> None:
         for link in self._idle:

@@ -64,15 +64,15 @@ class ForwardingLink(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         owner, self.owner, self.connected = self.owner, None, False
-        self._set_stalled(False)
+        self._poller.set_stalled(self, False)
         if owner:
             owner.lost(self, tls.describe_error(exc) if exc else "the link closed")
 
     def pause_writing(self) -> None:
-        self._set_stalled(self.connected)
+        self._poller.set_stalled(self, self.connected)
 
     def resume_writing(self) -> None:
-        self._set_stalled(False)
+        self._poller.set_stalled(self, False)
 
     def data_received(self, data: bytes) -> None:
         self.heard_at = clock.now()
@@ -96,13 +96,6 @@ class ForwardingLink(asyncio.Protocol):
                 self.owner.received(self, payload)
         if not self.owner:
             self._input.clear()
-
-    def _set_stalled(self, stalled: bool) -> None:
-        if stalled != self.stalled:
-            self.stalled = stalled
-            self._poller.count_stalled(1 if stalled else -1)
-            if self.owner:
-                self.owner.adjust_flow()
 
     # What its owner asks for
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import socket
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
@@ -16,7 +17,7 @@ from tenure.agent.gate.core.gate import Gate
 from tenure.agent.gate.core.interfaces import End, EndOwner, Link
 from tenure.agent.gate.forwarding_port import ForwardingPort
 from tenure.agent.gate.limits import Limits, limits_for
-from tenure.agent.gate.link_pool import PREPARED_WITHIN, LinkPool, Peer
+from tenure.agent.gate.link_pool import LinkPool, Peer
 from tenure.agent.gate.listeners import PortListener, bind_gate_port
 from tenure.agent.gate.protocols import trackers_for
 from tenure.agent.gate.protocols.base import RequestTracker
@@ -26,6 +27,7 @@ from tenure.agent.settings import GatePort, Settings
 from tenure.common import clock, tls
 from tenure.common.app_protocols import parsed_protocol
 from tenure.common.logs import LogOnce
+from tenure.election import candidacy
 from tenure.election.membership import Membership
 from tenure.election.records import Holder, Roster
 
@@ -34,6 +36,16 @@ log = logging.getLogger(__name__)
 QUIET = 2.0  # an agent exits once its gates have had no traffic for this long
 PREPARED_PEERS, PREPARED_LINKS = 4, 2  # to how many other members a leader keeps links ready, and how many to each
 PREPARE_PERIOD = 0.5
+BUSY_FOR = 60.0  # after its last new connection
+
+
+def connection_type(port: GatePort) -> type[Connection]:
+    if not parsed_protocol(port.app_protocol):
+        return Connection
+    # Imported late, so that an agent with only plain ports stays smaller.
+    from tenure.agent.gate.core.parsed_connection import ParsedConnection
+
+    return ParsedConnection
 
 
 class _Network:
@@ -43,6 +55,7 @@ class _Network:
         self.credentials = tls.Credentials(settings.credentials) if settings.credentials else None
         self.identity = tls.GROUP + settings.keys.prefix if self.credentials else None
         self.trackers = {port.name: trackers_for(port) for port in settings.gates}
+        self.connection_types = {port.name: connection_type(port) for port in settings.gates}
         self.log_once = LogOnce(log, repeat_after=30.0)
         self.poller = Poller(limits.memory_share)
         self.app_dialer = AppDialer(self.poller, settings.address, settings.family)
@@ -104,7 +117,7 @@ class GateServer:
         self._limits = limits_for(settings)
         held_bytes = int(MAX_HELD_BYTES * self._limits.memory_share)
         self._capacity = Capacity(self._limits.connections, self._limits.links, held_bytes)
-        self._arrived_at = 0.0  # the newest client connection
+        self._arrived_at = -math.inf  # the newest client connection
         self._listeners: list[tuple[GatePort, socket.socket]] = []
         with ExitStack() as stack:
             for port in settings.gates:
@@ -153,23 +166,21 @@ class GateServer:
             await forwarding_port.serve(forwarding_socket)
 
     async def _prepare_links(self) -> None:
-        """Kept connections stay with a leader that hands over, and their next requests would wait for a handshake.
+        """A leader that hands over forwards what it has held, and each first request would wait for a handshake.
 
         A gate that has no clients prepares nothing. Every member has the same forwarding port, if that is fixed.
         """
-        gates = {self.gates[port.election] for port in self.ports.values() if parsed_protocol(port.app_protocol)}
         me = self._settings.uid
-        while gates and self._settings.forward_port:
+        while self._settings.forward_port:
             await asyncio.sleep(PREPARE_PERIOD)
             now = clock.now()
-            busy = [gate for gate in gates if gate.connections or now < self._arrived_at + PREPARE_PERIOD]
+            busy = [gate for gate in self.gates.values() if gate.connections or now < self._arrived_at + BUSY_FOR]
             if gate := next((gate for gate in busy if gate.guard.serving_token(now)), None):
-                members = gate.surroundings.roster().members
-                others = [m for m in members if m.address and m.priority and not m.terminating and m.uid != me]
-                for member in sorted(others, key=lambda m: (not m.ready, m.outdated, -m.priority))[:PREPARED_PEERS]:
-                    peer = Peer(member.uid, member.address, self._settings.forward_port)
-                    self._network.link_pool.prepare(peer, PREPARED_LINKS)
-                await asyncio.sleep(PREPARED_WITHIN)
+                roster = gate.surroundings.roster()
+                for member in candidacy.ranked(roster, gate.name, without=me)[:PREPARED_PEERS]:
+                    if member.address:
+                        peer = Peer(member.uid, member.address, self._settings.forward_port)
+                        self._network.link_pool.prepare(peer, PREPARED_LINKS)
 
     async def linger(self) -> None:
         """Returns once no connection has come for a while, and those that are carried have ended or gone idle."""
@@ -183,7 +194,7 @@ class GateServer:
     def _admit_client(self, port: GatePort, sock: socket.socket) -> None:
         self._arrived_at = clock.now()
         gate, front = self.gates[port.election], SocketEnd(self._network.poller, sock, RESET_ON_CLOSE)
-        gate.admit(Connection(gate, port, front))
+        gate.admit(self._network.connection_types[port.name](gate, port, front))
         front.start()
 
     def _count_overload(self, port: GatePort) -> None:
@@ -196,5 +207,5 @@ class GateServer:
         if port is None or port.election != request.election:
             return b"it has no gate for that port"
         gate = self.gates[port.election]
-        gate.admit(Connection(gate, port, link, link, request))
+        gate.admit(self._network.connection_types[port.name](gate, port, link, link, request))
         return None

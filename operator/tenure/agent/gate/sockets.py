@@ -16,7 +16,7 @@ from contextlib import suppress
 
 from tenure.agent.gate import system
 from tenure.agent.gate.core.frames import Address
-from tenure.agent.gate.core.interfaces import EARLY_BYTES, EndOwner
+from tenure.agent.gate.core.interfaces import EARLY_BYTES, End, EndOwner
 from tenure.agent.gate.protocols.base import Chunk
 from tenure.common import clock
 from tenure.common.backoff import backoff
@@ -62,10 +62,16 @@ class Poller:
         self._stalled = 0
         self.on_loop: dict[SocketEnd, None] = {}  # the oldest first
 
-    def count_stalled(self, change: int) -> None:
-        self._stalled += change
+    def set_stalled(self, end: End, stalled: bool) -> None:
+        """Notes whether the end's peer takes bytes more slowly than they come, and tells its owner of a change."""
+        if stalled == end.stalled:
+            return
+        end.stalled = stalled
+        self._stalled += 1 if stalled else -1
         crowd = self._stalled / self._memory_share
         self.read_size = LARGEST_READ if crowd < 64 else 32 * 1024 if crowd < 512 else 4096
+        if end.owner:
+            end.owner.adjust_flow()
 
     def turn(self) -> None:
         """Called by the event loop whenever `epoll` is readable."""
@@ -229,7 +235,7 @@ class SocketEnd:
         if sent < len(data):
             self._pending = bytes(data[sent:])
             self._register()
-            self._set_stalled(True)
+            self._poller.set_stalled(self, True)
 
     def write_eof(self) -> None:
         if self._pending:
@@ -250,17 +256,10 @@ class SocketEnd:
             return
         if not self._pending:
             self._register()
-            self._set_stalled(False)
+            self._poller.set_stalled(self, False)
             after_sending, self._after_sending = self._after_sending, None
             if after_sending:
                 after_sending()
-
-    def _set_stalled(self, stalled: bool) -> None:
-        if stalled != self.stalled:
-            self.stalled = stalled
-            self._poller.count_stalled(1 if stalled else -1)
-            if self.owner:
-                self.owner.adjust_flow()
 
     def _write_failed(self, error: OSError) -> None:
         """The write has taken the socket's error, so from now on a read cannot tell a reset from a clean close."""
@@ -328,7 +327,7 @@ class SocketEnd:
         self.owner = None
         if self._fd < 0:
             return
-        self._set_stalled(False)
+        self._poller.set_stalled(self, False)
         if self in self._poller.on_loop:
             self.move_off_loop()
         self._poller.sockets.pop(self._fd, None)

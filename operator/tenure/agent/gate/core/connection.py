@@ -5,9 +5,9 @@ from typing import Protocol
 from tenure.agent.gate.core.frames import Address, ForwardRequest, FrameKind
 from tenure.agent.gate.core.guard import LeaseGuard
 from tenure.agent.gate.core.interfaces import EARLY_BYTES, End, Link, Surroundings
-from tenure.agent.gate.core.states import PARKED, TRANSITIONS, WAITING, ConnectionState, Move
+from tenure.agent.gate.core.states import TRANSITIONS, WAITING, ConnectionState, Move
 from tenure.agent.gate.protocols import forwarding_tracker
-from tenure.agent.gate.protocols.base import BrokenStreamError, Chunk, ParsingTracker, RequestTracker
+from tenure.agent.gate.protocols.base import Chunk, RequestTracker
 from tenure.agent.settings import GatePort
 from tenure.common.proxy_protocol import proxy_header
 
@@ -31,6 +31,7 @@ class Router(Protocol):
     def park(self, connection: "Connection") -> None: ...
     def wake(self, connection: "Connection") -> None: ...
     def limit_stay(self, connection: "Connection") -> None: ...
+    def look_again(self, connection: "Connection") -> None: ...
     def count_held(self, connection: "Connection", size: int) -> bool: ...
     def forget(self, connection: "Connection") -> None: ...
 
@@ -39,8 +40,8 @@ class Connection:
     """Owns a front and at most one back, and passes bytes between them while the lease allows it."""
 
     __slots__ = (
-        *("_ended", "_gate", "_holds", "_tracker", "_unanswered", "_unsent", "back", "front", "heard_at", "inbound"),
-        *("outbound", "parser", "port", "request", "state", "token", "waiting"),
+        *("_gate", "_tracker", "_unanswered", "_unsent", "back", "front", "heard_at", "inbound", "outbound", "port"),
+        *("request", "state", "token", "waiting"),
     )
     _tracker: RequestTracker  # from the moment that something passes
 
@@ -62,12 +63,9 @@ class Connection:
         self.outbound: Link | None = None  # the back, if it is a link to the leader
         self.token = 0  # of the tenure that the back leads to
         self.heard_at = 0.0  # when the back accepted, or something last passed
-        self.parser: ParsingTracker | None = None  # the tracker, while it is one that knows requests
         self._gate = gate
         self._unsent = b""  # from the client, kept until it is known to have passed
         self._unanswered = True  # the app has sent nothing since the client last did
-        self._holds = False  # the gate has counted bytes that the parser holds
-        self._ended = False  # the parser has finished, and both ends have been told
         front.owner = self
 
     def _make(self, move: Move) -> None:
@@ -101,28 +99,17 @@ class Connection:
             return
         gate = self._gate
         self.heard_at = now = gate.surroundings.now()
-        if self.parser and end is self.front and self._would_start_late(self.parser, now):
-            self._unsent += data
-            self.leave_app(cleanly=gate.guard.acting_token(now) == self.token)
-            return
         if self.state is _SERVING and gate.guard.acting_token(now) != self.token:
             gate.cut(self)
-            return
-        try:
-            if end is not self.front:
-                self._unanswered = False
-                if self.state is _SERVING:
-                    gate.surroundings.activity.sent_at[self.port.target_port] = now
-                if data := self._tracker.from_app(data, now):
-                    self.front.write(data)
-            elif self.back and (data := self._tracker.from_client(data, now)):
-                self._unanswered = True
-                self.back.write(data)
-        except BrokenStreamError as error:
-            gate.surroundings.warn(f"resetting a connection to the port {self.port.name!r}", error)
-            self.reset()
-        if self.parser:
-            self.follow_parser(now)
+        elif end is not self.front:
+            self._unanswered = False
+            if self.state is _SERVING:
+                gate.surroundings.activity.sent_at[self.port.target_port] = now
+            if data := self._tracker.from_app(data, now):
+                self.front.write(data)
+        elif self.back and (data := self._tracker.from_client(data, now)):
+            self._unanswered = True
+            self.back.write(data)
 
     def half_closed(self, end: End) -> None:
         if self.state is not _SERVING and self.state is not _FORWARDING and not self._begin_passing(end, b""):
@@ -141,8 +128,8 @@ class Connection:
                 self._end_if_sent()
             elif end is back:
                 self.front.write_eof()
-            elif not (self.parser and self.parser.blocked):  # or it follows the requests that are held
-                back.write_eof()
+            else:
+                self._pass_clients_eof(back)
 
     def signalled(self, link: Link, kind: FrameKind, payload: bytes) -> None:
         if self.state is ConnectionState.CLOSING:
@@ -180,10 +167,9 @@ class Connection:
         front, back = self.front, self.back
         if self.state is ConnectionState.CLOSING or self.state is ConnectionState.CLOSED:
             return
-        ahead = self.parser.held if self.parser and self.parser.blocked else self._unsent
-        front.set_reading(len(ahead) < EARLY_BYTES and not (back and back.stalled))
+        front.set_reading(self._may_read_client() and not (back and back.stalled))
         if back:
-            back.set_reading(self.waiting or not front.stalled)
+            back.set_reading(self.waiting or (self._may_read_app() and not front.stalled))
 
     # What the gate asks for
 
@@ -206,40 +192,9 @@ class Connection:
         inbound.send(FrameKind.RETURNED, reason)
         inbound.retire()
 
-    def begin_drain(self, now: float) -> None:
-        """Tells the client to use it for no new request, if its protocol has a way."""
-        if self.parser:
-            self.parser.begin_drain()
-            self.follow_parser(now)
-
-    @property
-    def can_leave_app(self) -> bool:
-        """Whether it is certain that the app has answered all that it has seen."""
-        parser, back = self.parser, self.back
-        if not parser or not back or self.state is not _SERVING or back.stalled:
-            return False
-        if parser.finished:
-            return True
-        # A link cannot be given back once something has passed, so a forwarded request stays here.
-        return parser.unused and not self.inbound and not back.eof
-
-    def leave_app(self, *, cleanly: bool) -> None:
-        """Gives up the back and keeps the client. Only while `can_leave_app`."""
-        assert self.parser
-        self._make(Move.LINGER if self.parser.finished else Move.REST)
-        self._drop_back(passed=not cleanly)
-        self._unsent = self.parser.held + self._unsent
-        self.token, self.back, self.parser, self._unanswered = 0, None, None, True
-        self._gate.park(self)
-        self.adjust_flow()
-        if self._unsent or self.front.eof:
-            self._stir(b"")
-
     def is_idle(self, now: float) -> bool:
         """Whether no request seems to be under way."""
         front, back = self.front, self.back
-        if self.state in PARKED:
-            return not front.stalled and not front.has_unread()
         if back is None or front.eof or front.stalled or back.stalled:
             return False
         if self._can(Move.CLOSE):
@@ -291,9 +246,6 @@ class Connection:
         gate, state = self._gate, self.state
         if state is ConnectionState.CLOSING:
             return False
-        if state in PARKED:
-            self._stir(data)
-            return False
         if self.waiting and (end is self.inbound or end is self.outbound):
             self.reset()  # a link must carry nothing before READY
             return False
@@ -326,56 +278,42 @@ class Connection:
         paused, self._unsent = len(self._unsent) >= EARLY_BYTES, b""
         if self.inbound:
             self.inbound.send(FrameKind.TAKEN)
-            if self.parser:
-                self._gate.limit_stay(self)
         if paused:
             self.adjust_flow()
 
-    # Requests, on a port whose protocol is parsed
+    # What a connection that knows requests adds or changes. See `parsed_connection.py`.
 
-    def _use(self, tracker: RequestTracker) -> None:
-        self._tracker, self.parser = tracker, tracker if isinstance(tracker, ParsingTracker) else None
+    @property
+    def endless(self) -> bool:
+        """Whether it carries a stream that no handover should wait for."""
+        return False
 
-    def _would_start_late(self, parser: ParsingTracker, now: float) -> bool:
-        """Whether the client's next bytes begin a request that the next leader should have."""
-        return parser.unused and self._gate.guard.serving_token(now) != self.token and self.can_leave_app
+    @property
+    def can_leave_app(self) -> bool:
+        """Whether it is certain that the app has answered all that it has seen."""
+        return False
+
+    def leave_app(self, *, cleanly: bool) -> None:
+        """Gives up the back and keeps the client. Only while `can_leave_app`."""
+        raise NotImplementedError
+
+    def begin_drain(self, now: float) -> None:
+        """Tells the client to use it for no new request, if its protocol has a way."""
 
     def follow_parser(self, now: float) -> None:
         """Does what the parser asks for, after a read or as time passes. The lease must just have been checked."""
-        if self.parser and self.parser.successor:
-            self._use(self.parser.successor)
-        parser, front, back = self.parser, self.front, self.back
-        if not parser or not back or self.state is not _SERVING:
-            return
-        if (notice := parser.take_notice(now)) and not back.eof:
-            front.write(notice)
-        if parser.complaint:
-            self._gate.surroundings.warn(f"answering in the app's place on {self.port.name!r}", parser.complaint)
-            parser.complaint = ""
-        if parser.held or parser.released or self._holds:
-            self._holds = bool(parser.held)
-            if not self._gate.count_held(self, len(parser.held)):
-                return
-            self.adjust_flow()
-        if parser.finished and not self._ended:
-            self._ended, self._unanswered = True, False
-            front.write_eof()
-            back.write_eof()
-        elif parser.released:
-            released, parser.released = parser.released, b""
-            self.received(front, released)
-            if front.eof and self.back is back and self.state is _SERVING:
-                self.half_closed(front)
 
-    def _stir(self, data: Chunk) -> None:
-        """The client of a parked connection has spoken or, with no data, closed."""
-        if self._can(Move.WAKE) and (data or self._unsent):
-            self._unsent += data
-            self._make(Move.WAKE)
-            self._gate.wake(self)
-            self.adjust_flow()
-        elif self.front.eof:
-            self.close_idle()
+    def _may_read_client(self) -> bool:
+        return len(self._unsent) < EARLY_BYTES
+
+    def _may_read_app(self) -> bool:
+        return True
+
+    def _pass_clients_eof(self, back: End) -> None:
+        back.write_eof()
+
+    def _use(self, tracker: RequestTracker) -> None:
+        self._tracker = tracker
 
     # The way out
 

@@ -39,6 +39,6 @@ class Drain:
                 connection.close_idle()
             elif now >= self._until:
                 self._cut(connection)
-        if all(connection.parser and connection.parser.endless for connection in self._local):
+        if all(connection.endless for connection in self._local):
             for connection in list(self._local):
                 self._cut(connection)

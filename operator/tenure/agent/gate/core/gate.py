@@ -22,6 +22,7 @@ LAST_BYTES_WITHIN = 0.5  # how long the last bytes of an ended tenure may take t
 TICK, HELD_PER_TICK = 0.02, 256  # each tick looks at every waiting connection, so a long queue gets fewer ticks
 PARKED_FOR = 300.0  # longer than clients' pools keep a connection, so that they are the ones to close it
 FORWARDED_FOR = 1.0  # then a client is asked to connect again, if its protocol has a way, and so finds the leader
+LOOK_AGAIN_AFTER = 0.002  # at a parser that waits for time to pass
 PROMOTION_NOTICE = 0.5  # a holder that is not serving yet gives a forwarded connection back this soon, to say so
 
 
@@ -35,13 +36,13 @@ class Gate:
     def __init__(
         self, name: str, election: SnapshotSource, guard: LeaseGuard, surroundings: Surroundings, capacity: Capacity
     ) -> None:
+        self.name = name  # of the election
         self.guard = guard
         self.surroundings = surroundings
         # Dicts stand for sets throughout, to keep the order of arrival.
         self.connections: dict[Connection, WaitForBack] = {}
         self.waiting: dict[Connection, None] = {}  # those whose state is in WAITING
         self.counts: Counter[tuple[str, str]] = Counter()  # by port and outcome
-        self._name = name
         self._election = election
         self._capacity = capacity
         self._holder = HolderView(election, guard, surroundings.me)
@@ -52,6 +53,7 @@ class Gate:
         self._stranded: dict[Connection, float] = {}  # forwarded to a tenure that is over, and when last found active
         self._parked: Alarms[Connection] = Alarms(PARKED_FOR)
         self._guests: Alarms[Connection] = Alarms(FORWARDED_FOR)  # forwarded here, with a protocol that is parsed
+        self._muted: Alarms[Connection] = Alarms(LOOK_AGAIN_AFTER)
         self._refreshed_token: int | None = None
         self._drain: Drain | None = None
         self._timer_at = math.inf
@@ -145,7 +147,7 @@ class Gate:
         client, dialed = connection.addresses()
         request = ForwardRequest(
             group=self.surroundings.group,
-            election=self._name,
+            election=self.name,
             port=connection.port.name,
             uid=leader[1].uid,
             token=connection.token,
@@ -217,6 +219,10 @@ class Gate:
     def limit_stay(self, connection: Connection) -> None:
         self._guests.set(connection, self.surroundings.now())
         self._tick_by(self._guests.next_at)
+
+    def look_again(self, connection: Connection) -> None:
+        self._muted.set(connection, self.surroundings.now())
+        self._tick_by(self._muted.next_at)
 
     def count_held(self, connection: Connection, size: int) -> bool:
         """Notes how much its parser holds. False if the agent has no room for that, and it has been reset."""
@@ -295,7 +301,7 @@ class Gate:
             self._tick_by(now + TICK * (1 + len(self.waiting) // HELD_PER_TICK))
         elif self._refreshed_token is not None:
             self._tick_by(self._election.snapshot.deadline)
-        self._tick_by(min(self._parked.next_at, self._guests.next_at))
+        self._tick_by(min(self._parked.next_at, self._guests.next_at, self._muted.next_at))
 
     def _tend_waiting(self, now: float) -> None:
         if busy := self._holder.is_starting_or_stopping(now):
@@ -313,6 +319,8 @@ class Gate:
     def _ring_alarms(self, now: float) -> None:
         while connection := self._guests.take_due(now):
             connection.begin_drain(now)
+        while connection := self._muted.take_due(now):
+            connection.follow_parser(now)
         while connection := self._parked.take_due(now):
             connection.close_idle()
 

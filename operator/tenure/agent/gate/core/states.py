@@ -37,8 +37,8 @@ A client takes a clean close for the end of an answer, so the gate passes on the
 When the gate has to end a connection, it resets it. The one exception is a protocol that knows for certain that no
 answer is under way.
 
-`connection.py` reacts to what the ends report, and `gate.py` to the election and to time. Both change a state only by
-looking it up in TRANSITIONS, so a move that is not listed here cannot happen.
+`connection.py` and `parsed_connection.py` react to what the ends report, and `gate.py` to the election and to time.
+They change a state only by looking it up in TRANSITIONS, so a move that is not listed here cannot happen.
 """
 
 from enum import IntEnum, auto

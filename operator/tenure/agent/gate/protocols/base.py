@@ -38,6 +38,7 @@ class ParsingTracker(RequestTracker):
         self.unused = False  # all that the app has seen is answered, so the rest may go to another app
         self.endless = False  # it carries a stream that no handover should wait for
         self.finished = False  # its last answer is complete. Nothing more passes, and both ends get a clean close.
+        self.mutes_app = False  # the app should not be read for now; `take_notice` is called until that changes
         self.complaint = ""  # for the log: why the gate has answered in the app's place
         self.held = b""  # from the client, and not passed yet
         self.blocked = False  # `held` waits for the app, and not for more from the client

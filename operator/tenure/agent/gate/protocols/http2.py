@@ -5,6 +5,9 @@ A drain is the graceful shutdown of RFC 9113, 6.8:
 1. A GOAWAY that allows every stream tells the client to open no more, and a PING follows it.
 2. The answer to that PING comes after every stream that the client had opened. A second GOAWAY names the last of them.
 3. Those streams finish. A later one never reaches the app, so the client may safely send it again.
+
+A client with retries off fails a call that it is just starting when a GOAWAY arrives, and callers start their next call
+when they get an answer. So the app is not read from shortly before the first GOAWAY until the PING is answered.
 """
 
 import math
@@ -29,6 +32,8 @@ PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 MAX_OPEN_STREAMS = 10_000
 # How long the answer to the PING is waited for. A client that has been silent for long may not be reading at all.
 PING_TIMEOUT, PING_TIMEOUT_IF_SILENT = 1.0, 0.25
+# The first GOAWAY waits until as many streams are open as ever were and the client has paused, or for the longer time.
+CLIENT_PAUSE, LONGEST_HUSH = 0.002, 0.05
 ANY_STREAM = 2**31 - 1
 
 _OWN_PING = b"tenure\x00\x01"
@@ -104,6 +109,9 @@ class Http2Tracker(ParsingTracker):
         self._announced = ANY_STREAM  # the lowest last stream of any GOAWAY, since a later one may not be higher
         self._last_stream = ANY_STREAM  # the gate drops those above it
         self._heard_at = -math.inf  # from the client
+        self._answered_at = -math.inf  # when something last passed from the app
+        self._most_open = 0
+        self._hush_until: float | None = None  # None until a drain has muted the app
         self._ping_expires_at: float | None = None  # None until the first GOAWAY is sent
         self._ping_answered = False
         self._final_sent = False
@@ -125,13 +133,16 @@ class Http2Tracker(ParsingTracker):
     def from_app(self, data: Chunk, now: float) -> Chunk:
         if self.finished:
             return b""
+        self._answered_at = now
         # A busy app's reads may never end between two frames, so a drain's frames go inside them.
         return self._app.feed(data, self._judge_app_frame, (lambda: self._own_frames(now)) if self.draining else None)
 
     def take_notice(self, now: float) -> bytes:
         if not self.draining or self.finished or not self._app.between_frames:
+            self.mutes_app = False
             return b""
         frames = self._own_frames(now)
+        self.mutes_app = self._settings_sent and not self._final_sent and not self._is_past_hush(now)
         self.finished = self._final_sent and not self._open
         return frames
 
@@ -139,6 +150,8 @@ class Http2Tracker(ParsingTracker):
         if not self._settings_sent:
             return b""
         if self._ping_expires_at is None:
+            if not self._is_hushed(now):
+                return b""
             silent = now >= self._heard_at + PING_TIMEOUT and not self._preface_due
             self._ping_expires_at = now + (PING_TIMEOUT_IF_SILENT if silent else PING_TIMEOUT)
             ping = PingFrame(opaque_data=_OWN_PING)
@@ -151,6 +164,18 @@ class Http2Tracker(ParsingTracker):
             self._window_owed -= owed
             return WindowUpdateFrame(0, window_increment=owed).serialize()
         return b""
+
+    def _is_hushed(self, now: float) -> bool:
+        """Whether the client is unlikely to be starting a call, or has had its time."""
+        active_at = max(self._heard_at, self._answered_at)
+        if self._hush_until is None:
+            self._hush_until = active_at + LONGEST_HUSH
+        all_wait = 0 < self._most_open <= len(self._open) and now >= active_at + CLIENT_PAUSE
+        return all_wait or now >= self._hush_until
+
+    def _is_past_hush(self, now: float) -> bool:
+        """A client that is slow to answer the PING is not starved of answers for that."""
+        return self._ping_expires_at is not None and now >= (self._hush_until or 0.0) + LONGEST_HUSH
 
     def _judge_client_frame(self, kind: int, flags: int, stream: int, length: int, beginning: bytes) -> bytes | None:
         if stream > self._last_stream and stream % 2:
@@ -167,6 +192,7 @@ class Http2Tracker(ParsingTracker):
                 self._newest = stream
                 if stream <= self._announced:
                     self._open.add(stream)
+                    self._most_open = max(self._most_open, len(self._open))
         elif kind == _RST_STREAM:
             self._open.discard(stream)
         elif kind == _PING and flags & _ACK and self._ping_expires_at is not None and beginning.endswith(_OWN_PING):
