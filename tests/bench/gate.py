@@ -1,6 +1,6 @@
 """The gate's speed beside single-threaded HAProxy in TCP mode and in HTTP mode, its memory, and what it withstands.
 
-    python -m tests.bench.gate [--seconds 2] [--rounds 3] [--only PART] [--last-release]
+    python -m tests.bench.gate [--seconds 2] [--rounds 3] [--only PART...] [--last-release]
 
 It runs in a network namespace of its own, between addresses such as pods have. On 127.x Linux reuses ports that are in
 TIME_WAIT, which would hide a gate that runs out of them.
@@ -114,7 +114,7 @@ def download(host, port, seconds):
 
 
 def speed(proxies, host, seconds, rounds, http=False):
-    """`proxies` is {name: (process, host, port for requests, port for bulk)}. With `http` there is no bulk."""
+    """`proxies` is {name: (processes, host, port for requests, port for bulk)}. With `http` there is no bulk."""
 
     def added_latency(at, port, _):
         count, _, through = wrk(at, port, 1, "-c1")
@@ -132,15 +132,16 @@ def speed(proxies, host, seconds, rounds, http=False):
     for title, trial in trials.items():
         samples = {name: [] for name in proxies}
         for _ in range(rounds):
-            for name, (process, *where) in proxies.items():
-                before = cpu_seconds(process)
+            for name, (processes, *where) in proxies.items():
+                before = sum(map(cpu_seconds, processes))
                 count, figure = trial(*where)
-                samples[name].append((figure, 1e6 * (cpu_seconds(process) - before) / count))
+                samples[name].append((figure, 1e6 * (sum(map(cpu_seconds, processes)) - before) / count))
         row = results[title] = {
             name: list(map(statistics.median, zip(*each, strict=True))) for name, each in samples.items()
         }
         cells = "  ".join(f"{name} {figure:.0f} ({cpu:.0f} us CPU each)" for name, (figure, cpu) in row.items())
-        print(f"{title}: {cells}  gate/haproxy {row['gate'][0] / row['haproxy'][0]:.2f}", flush=True)
+        ratios = "  ".join(f"{name}/haproxy {row[name][0] / row['haproxy'][0]:.2f}" for name in ("gate", "forwarded"))
+        print(f"{title}: {cells}  {ratios}", flush=True)
     return results
 
 
@@ -201,7 +202,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", choices=PARTS)
+    parser.add_argument("--only", choices=PARTS, nargs="+")
     parser.add_argument("--sustain", type=int, default=120, help="seconds")
     parser.add_argument("--last-release", action="store_true", help="measure its agents, for comparison")
     options = parser.parse_args()
@@ -245,21 +246,21 @@ def main():
         group.start(apps=False).open_elections()
 
         results, token = {}, leader.gauge("token")
-        parts = [options.only] if options.only else PARTS
+        parts, both = options.only or PARTS, [follower.process, leader.process]
         if "memory" in parts:
             results |= idle(group) | memory(group)
         if "speed" in parts:
             proxies = {
-                "haproxy": (peer, host, PEER, BULK_PEER),
-                "gate": (leader.process, host, GATE, BULK_GATE),
-                "forwarded": (follower.process, follower.address, FORWARDING_GATE, FORWARDING_BULK_GATE),
+                "haproxy": ([peer], host, PEER, BULK_PEER),
+                "gate": ([leader.process], host, GATE, BULK_GATE),
+                "forwarded": (both, follower.address, FORWARDING_GATE, FORWARDING_BULK_GATE),
             }
             results |= speed(proxies, host, options.seconds, options.rounds) | saturate(group, 5)
         if "http" in parts and not options.last_release:
             proxies = {
-                "haproxy": (peer, host, HTTP_PEER, None),
-                "gate": (leader.process, host, HTTP_GATE, None),
-                "forwarded": (follower.process, follower.address, HTTP_GATE + 100, None),
+                "haproxy": ([peer], host, HTTP_PEER, None),
+                "gate": ([leader.process], host, HTTP_GATE, None),
+                "forwarded": (both, follower.address, HTTP_GATE + 100, None),
             }
             results |= speed(proxies, host, options.seconds, options.rounds, http=True)
         if "sustained" in parts:
