@@ -1,5 +1,6 @@
 """Decides when one election is routed and with which goal, and does what follows a route: metrics and repairs."""
 
+import asyncio
 from collections.abc import Callable
 
 from tenure.common import clock
@@ -30,7 +31,14 @@ SUCCESSOR_WAIT = 2 * GRACE
 class ElectionRouter:
     """Routes one election of one group. `refusal_changed` is called when the API server starts or stops refusing."""
 
-    def __init__(self, context: OperatorContext, election: str, refusal_changed: Callable[[], object]) -> None:
+    def __init__(
+        self,
+        context: OperatorContext,
+        election: str,
+        refusal_changed: Callable[[], object],
+        turn: asyncio.Lock | None = None,
+    ) -> None:
+        self._turn = turn
         self.refusal: str | None = None
         self._context = context
         self._election = election
@@ -58,7 +66,7 @@ class ElectionRouter:
             sighting=tracker.suspicion.sighting,
             may_wait=wait_left > 0,
         )
-        writer = RouteWriter(self._context, group, self._election, goal)
+        writer = RouteWriter(self._context, group, self._election, goal, self._turn)
         try:
             await writer.run(superseded=lambda: tracker.route != goal.route)
         except ApiError as error:

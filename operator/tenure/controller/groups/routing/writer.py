@@ -40,7 +40,11 @@ class Goal:
 class RouteWriter:
     """One attempt to bring one election's labels, slices and status up to a goal."""
 
-    def __init__(self, context: OperatorContext, group: Obj, election: str, goal: Goal) -> None:
+    def __init__(
+        self, context: OperatorContext, group: Obj, election: str, goal: Goal, turn: asyncio.Lock | None = None
+    ) -> None:
+        """`turn` is shared by a group's elections. They write the same pods and status, and would conflict."""
+        self._turn = turn or asyncio.Lock()
         self.finished_at = 0.0
         self.waits = False  # it stopped short of the goal, as `may_wait` allowed
         self.met_detour = False  # a slice of the goal's route was marked as suspected
@@ -64,7 +68,12 @@ class RouteWriter:
                 self.waits = isinstance(step, routing.Wait)
                 if self.waits or superseded():
                     break
-                await self._take(step)
+                if not isinstance(step, routing.WritePod | routing.WriteStatus):
+                    await self._take(step)
+                    continue
+                async with self._turn:
+                    if isinstance(step := self._next_step(), routing.WritePod | routing.WriteStatus):
+                        await self._take(step)
             self.finished_at = clock.now()
         finally:
             for route, message in self._events:
