@@ -1,4 +1,5 @@
 """On the local cluster: failovers at the default lease while every core is kept busy and nothing fails. The aim is 0.
+Slices may move to a standby on suspicion, and no request may fail for that.
 
 A Raft group and a ZooKeeper group run side by side, each with three members, three store nodes and a client.
 
@@ -18,6 +19,7 @@ from tests.bench.race.scene import scene
 from tests.bench.scale.meters import Machine, scrape
 from tests.e2e.support import ensembles
 from tests.e2e.support.cluster import Cluster
+from tests.e2e.support.promises import is_detour
 
 GROUPS = {"raft": "Raft", "zookeeper": "ZooKeeper"}
 SAMPLE_PERIOD = 0.37  # no multiple of the time between renewals, so samples fall all over it
@@ -52,6 +54,12 @@ def raft_term(world):
     return max(scrape(pod["status"]["podIP"], names.RAFT_STATUS_PORT)["tenure_raft_term"] for pod in pods)
 
 
+def detours(world, group, since):
+    moments = (moment.objects for moment in world.slices.moments if moment.time > since)
+    ours = (body for slices in moments for name, body in slices.items() if name.startswith(f"{group}-leader-"))
+    return len({body["metadata"]["annotations"]["mark.tenure.dev/main.pulse"] for body in ours if is_detour(body)})
+
+
 def measure(world, seconds, burners, results):
     for group, backend in GROUPS.items():
         world.group(group, ensemble={"backend": backend})
@@ -82,6 +90,7 @@ def measure(world, seconds, burners, results):
             **use,
             # Each tenure takes the next token, so this counts one that was too short to be seen as well.
             failovers=world.leader(group).token - first[group].token,
+            early_routes=detours(world, group, began),
             least_lease_left_seconds=min(left[group]),
             lease_samples=len(left[group]),
             requests=len(requests),

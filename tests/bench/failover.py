@@ -1,5 +1,6 @@
-"""On the local cluster, for Tenure and its peers: from the silent death of the leader's node (cut, then stop) to the
-first answer by another pod through the Service. Also from `kubectl apply` of the quickstart to its first answer.
+"""On the local cluster, for Tenure and for client-go: from the silent death of the leader's node (cut, then stop) to
+the first answer by another pod through the Service, and to the last new connection that fails. Clients wait 5 s. Also
+from `kubectl apply` of the quickstart to its first answer.
 
     hack/images peers
     hack/cluster run .venv/bin/python -m tests.bench.failover [--deaths 5] [--starts 3] [--keep] [SCENE...]
@@ -10,7 +11,7 @@ import time
 
 from tests.bench.race import charts, ours
 from tests.bench.race.ours import Tenure
-from tests.bench.race.peers import ClientGo, Patroni
+from tests.bench.race.peers import ClientGo
 from tests.bench.race.results import Results
 from tests.bench.race.scene import scene
 from tests.e2e.support import quickstart
@@ -24,9 +25,9 @@ SCENES = {
     "raft-store-leader": ("Raft", lambda world: [Tenure(world, with_store_leader=True)]),
     "zookeeper": ("ZooKeeper", lambda world: [Tenure(world)]),
     "client-go": (None, lambda world: [ClientGo(world, tuned=False), ClientGo(world, tuned=True)]),
-    "patroni": (None, lambda world: [Patroni(world, tuned=False)]),
-    "patroni-tuned": (None, lambda world: [Patroni(world, tuned=True)]),
+    "client-go-tuned": (None, lambda world: [ClientGo(world, tuned=True)]),
 }
+DEFAULT_SCENES = [name for name in SCENES if name != "client-go-tuned"]  # "client-go" has that too
 STARTS = {"start-raft": "Raft", "start-zookeeper": "ZooKeeper"}
 
 
@@ -61,9 +62,12 @@ def node_death(world, subjects, phase, results):
             return [a for a in load.answers(since=died, target=target) if a.pod != subject.leader]
 
         first = wait_for(by_another, f"a new leader of {subject.name}", 90, 0.5)[0]
-        load.settled(first.pod, run=10).stop(wait=False)
-        last_failure = max(failure.sent for failure in load.failures(since=died - 1, target=target))
-        figures = {"seconds": first.time - died, "last_failure_seconds": last_failure - died, "phase": phase}
+        load.settled(first.pod, run=30).stop()  # and so until the connections that went astray have timed out
+        figures = {"phase": phase}
+        for name, prefix in zip(load.targets, ("", "users_service_"), strict=False):
+            answer = next(a for a in load.answers(since=died, target=name) if a.pod != subject.leader)
+            failed = [failure.sent - died for failure in load.failures(since=died - 1, target=name)]
+            figures |= {f"{prefix}seconds": answer.time - died, f"{prefix}failing_seconds": max([0.0, *failed])}
         results.add(subject.name, **figures, **subject.details(load, node, died, first))
     revive(world, node)
 
@@ -86,7 +90,7 @@ def revive(world, node):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("scenes", nargs="*", default=[*SCENES, *STARTS], help=", ".join([*SCENES, *STARTS]))
+    parser.add_argument("scenes", nargs="*", default=[*DEFAULT_SCENES, *STARTS], help=", ".join([*SCENES, *STARTS]))
     parser.add_argument("--deaths", type=int, default=5)
     parser.add_argument("--starts", type=int, default=3)
     parser.add_argument("--keep", action="store_true", help="add to the trials of earlier runs")
@@ -105,7 +109,11 @@ def main():
                 node_death(world, subjects, (death + 0.5) / options.deaths, deaths)
     starts.show()
     deaths.show()
-    for row in (ours.row("ZooKeeper"), ClientGo.TUNED, ClientGo.DEFAULT, Patroni.TUNED, Patroni.DEFAULT):
+    for row in deaths.rows:
+        names = ("failing_seconds", "users_service_seconds", "users_service_failing_seconds")
+        medians = (f"{name} {deaths.median(row, name):.3f}" for name in names if deaths.values(row, name))
+        print(f"{row}, medians: {', '.join(medians)}")
+    for row in (ours.row("ZooKeeper"), ClientGo.TUNED, ClientGo.DEFAULT):
         deaths.compare(row, ours.row("Raft"))
     charts.draw()
 

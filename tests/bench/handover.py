@@ -1,7 +1,6 @@
-"""On the local cluster, under 200 new connections a second: the longest pause between answers, and the failed
-connections, for each way of changing the leader. The peers are `gate: None`, and Patroni's switchover under 30.
+"""On the local cluster, under 200 new connections a second: the longest pause between answers, the longest that a
+request took, and the failed connections, for each way of changing the leader. The peer is `gate: None`.
 
-    hack/images peers
     hack/cluster run .venv/bin/python -m tests.bench.handover [--backend Raft] [--rounds 5] [--keep] [SCENE...]
 """
 
@@ -9,11 +8,11 @@ import argparse
 import time
 
 from tests.bench.race import charts
-from tests.bench.race.peers import Patroni
 from tests.bench.race.results import Results
 from tests.bench.race.scene import scene
 from tests.e2e.support import handovers
 from tests.e2e.support.cluster import Cluster
+from tests.e2e.support.ensembles import settled
 from tests.e2e.support.handovers import candidates, start_load
 
 
@@ -32,7 +31,10 @@ class Timeline:
         for row, load, began, ended in self._events:
             load.stop()
             failed, sent = load.failures(since=began, until=ended), load.select(began, ended)
-            results.add(row, seconds=load.longest_pause(began, ended), failed=len(failed), connections=len(sent))
+            wait = max(result.time - result.sent for result in sent)
+            results.add(
+                row, seconds=load.longest_pause(began, ended), wait=wait, failed=len(failed), connections=len(sent)
+            )
 
 
 def planned(world, timeline, load, name, change):
@@ -64,10 +66,19 @@ def crashes(world, timeline, rounds):
         handovers.delete(world, old)  # or the kubelet would back off for longer each time
 
 
-def maintenance(world, timeline, _rounds):
+def maintenance(world, timeline, rounds):
+    load = start_load(world, world.start())
+    for _ in range(rounds):
+        planned(world, timeline, load, "rollout", handovers.restart)
+        world.wait_for_members(3)
+        store = world.pods.now[settled(world, 3)["leader"]]["spec"]["nodeName"]
+        beside = ", with store leader" if store == world.leader().node else ""
+        planned(world, timeline, load, f"node drained{beside}", handovers.drain)
+        world.wait_for_members(3)
+
+
+def no_control_plane(world, timeline, _rounds):
     cluster, load = world.cluster, start_load(world, world.start())
-    planned(world, timeline, load, "rollout", handovers.restart)
-    planned(world, timeline, load, "node drained", handovers.drain)
     candidates(world)
     cluster.wait_for_operator()
     last = world.leader()
@@ -88,23 +99,12 @@ def no_gate(world, timeline, rounds):
         planned(world, timeline, load, "transfer with gate: None", handovers.transfer)
 
 
-def switchovers(world, timeline, rounds, tuned=False):
-    patroni = Patroni(world, tuned)
-    patroni.lead_from(world.cluster.nodes[0])
-    load = patroni.load()
-    for _ in range(rounds):
-        patroni.wait_for_replica()
-        load.settled(patroni.leader, run=15)  # over a second, so kube-proxy is at rest
-        timeline.measure(f"{patroni.name}, switchover", load, patroni.switch_over)
-
-
 SCENES = {
     "transfers": transfers,
     "crashes": crashes,
     "maintenance": maintenance,
+    "no-control-plane": no_control_plane,
     "no-gate": no_gate,
-    "patroni": switchovers,
-    "patroni-tuned": lambda *arguments: switchovers(*arguments, tuned=True),
 }
 
 
@@ -124,8 +124,9 @@ def main():
             finally:
                 timeline.save(results)
     results.show("failed", "connections")
-    for row in (Patroni.DEFAULT, Patroni.TUNED):
-        results.compare(f"{row}, switchover", f"Tenure on {options.backend}, transfer")
+    for row in results.rows:
+        if waits := results.values(row, "wait"):
+            print(f"{row}, longest wait: median {results.median(row, 'wait'):.3f} s, worst {max(waits):.3f} s")
     charts.draw()
 
 

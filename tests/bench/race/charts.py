@@ -9,7 +9,7 @@ from tests.bench.race.ours import STAGES
 from tests.bench.race.results import OUT, Results
 
 OURS, THEIRS = "#1f6fb2", "#9aa3ab"
-STAGE_COLOURS = "#1f6fb2", "#e69f00", "#009e73", "#cc79a7", "#9aa3ab"
+STAGE_COLOURS = "#1f6fb2", "#e69f00"
 
 
 def axes_for(rows, title, unit):

@@ -10,7 +10,7 @@ from tenure.election.core import hold_time
 from tests.e2e.support import ensembles, handovers
 from tests.e2e.support.kube import is_ready
 
-STAGES = "expiry", "store write", "watch", "API write", "kube-proxy", "answer"
+STAGES = "expiry", "store write", "answer"
 
 
 def row(backend, lease=2, with_store_leader=False):
@@ -48,7 +48,7 @@ class Tenure:
             handovers.transfer(world, current, self.leader)
 
     def load(self, nodes):
-        return self.world.load(*handovers.SERVICES, rate=120, nodes=nodes, timeout=1)
+        return self.world.load(*handovers.SERVICES, rate=120, nodes=nodes, timeout=5)
 
     def renewed_at(self):
         answer = json.loads(self.world.tell(self.leader, f"/local/{names.API_PORT}/v1/elections/main?hold=bench"))
@@ -65,10 +65,9 @@ class Tenure:
         seen, age = min(_logged(world.cluster.system.logs(name), claim) for name in operators)
         committed, _ = _logged(world.kube.logs(new.pod, names.AGENT_CONTAINER), rf"leading with token ({new.token})")
         written = next(m.time for m in world.slices.moments if m.time > died and _leads_to(m.objects, new.pod))
-        ends = [died, seen - int(age) / 1000, committed, seen, written, first.sent, first.time]
-        own = next(a for a in load.answers(since=died, target="mine") if a.pod == new.pod)
+        ends = [died, seen - int(age) / 1000, committed, first.time]
         stages = {stage: ends[index + 1] - ends[index] for index, stage in enumerate(STAGES)}
-        return stages | {"users_service_seconds": own.time - died}
+        return stages | {"routed_seconds": written - died}
 
 
 def _logged(log, pattern):

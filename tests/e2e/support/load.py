@@ -40,12 +40,11 @@ class Load:
         path="/",
         timeout=10,
         seconds=240,
-        protocol="http",
     ):
         self.targets, self.nodes, self.results = targets, list(nodes or cluster.nodes), []
         self._timeout = timeout
         plan = {"targets": targets, "path": path, "keep_alive": keep_alive, "timeout": timeout, "seconds": seconds}
-        plan |= {"interval": len(targets) * len(self.nodes) / rate, "protocol": protocol}
+        plan |= {"interval": len(targets) * len(self.nodes) / rate}
         self._clients = []
         for node in self.nodes:
             command = cluster.command("python", node, "-ISc", CLIENT, json.dumps(plan))

@@ -1,4 +1,4 @@
-"""Sends HTTP requests or PostgreSQL transactions at a steady rate, never retries, and prints one JSON line for each.
+"""Sends HTTP requests at a steady rate, never retries, and prints one JSON line for each.
 
 "{sent}" in the path stands for the time of sending.
 It ends when its input closes or its time is up, once the requests under way are over.
@@ -37,30 +37,6 @@ async def http(reader, writer, sent):
     return body
 
 
-async def postgres(reader, writer, _sent):
-    """Logs in by trust and commits a transaction that a standby refuses. Its one row names the host."""
-
-    def sized(body):
-        return (len(body) + 4).to_bytes(4) + body
-
-    query = b"SELECT pg_read_file('/etc/hostname') WHERE txid_current() > 0\0"
-    writer.write(sized(b"\0\3\0\0user\0postgres\0\0") + b"Q" + sized(query))
-    host = None
-    while True:
-        head = await reader.readexactly(5)
-        kind, body = head[:1], await reader.readexactly(int.from_bytes(head[1:]) - 4)
-        if kind == b"E":
-            raise ValueError(body)
-        if kind == b"D":
-            host = body[6:]
-        if kind == b"Z" and host:
-            writer.write(b"X" + sized(b""))
-            return host
-
-
-EXCHANGE = postgres if plan.get("protocol") == "postgres" else http
-
-
 class Connection:
     def __init__(self, target):
         self.target, self.writer, self.number = target, None, None
@@ -72,7 +48,7 @@ class Connection:
                 if not self.writer or self.writer in told_to_close:
                     self.number = next(numbers)
                     self.reader, self.writer = await asyncio.open_connection(*plan["targets"][self.target])
-                body = await EXCHANGE(self.reader, self.writer, sent)
+                body = await http(self.reader, self.writer, sent)
             report(self.target, sent, self.number, pod=body.decode().strip())
         except (OSError, EOFError, ValueError) as error:
             report(self.target, sent, self.number, error=type(error).__name__)
