@@ -1,5 +1,6 @@
 """`tenure run`, with real process trees."""
 
+import json
 import os
 import signal
 import socket
@@ -9,18 +10,9 @@ import sys
 import pytest
 
 from tests.support.apps import TENURE, Group, Program, is_alive, on_both_at_once
+from tests.support.runners import STUBBORN, survivors
 from tests.support.waiting import wait_for
 
-# All ignore SIGTERM. One has left the session, and one has also lost its parent.
-STUBBORN = """
-trap '' TERM
-sleep 120 & echo "pid $!"
-setsid sleep 120 & echo "pid $!"
-(setsid sleep 120 & echo "pid $!")
-echo "pid $$"
-echo "started $TENURE_TOKEN $PPID"
-wait
-"""
 POLITE = """
 trap 'echo "stopping $TENURE_TOKEN"; exit 7' TERM
 trap 'echo reloaded' HUP
@@ -31,12 +23,6 @@ while :; do sleep 0.05; done 2>/dev/null
 
 def run(url, script, *flags, **options):
     return Program([*TENURE, "run", *flags, "--", "sh", "-c", script], url, **options)
-
-
-def survivors(program):
-    pids = [int(line.split()[1]) for line in program.said("pid")[:4]]
-    assert len(pids) == 4
-    return list(filter(is_alive, pids))
 
 
 @on_both_at_once
@@ -54,6 +40,16 @@ def test_a_tree_that_ignores_sigterm_is_dead_before_the_next_tenure(backend, fau
             wait_for(lambda: group.record().token > token, "the next tenure", interval=0.002)
             assert survivors(program) == []
             assert program.process.poll() is None
+
+
+def test_the_tree_is_dead_before_the_next_tenure_if_tenure_run_and_its_reaper_are_frozen():
+    with Group(lease=1.5) as group, run(group.urls[leader := group.leader()], STUBBORN) as program:
+        _, token, reaper = program.expect("started")
+        program.freeze()
+        os.kill(int(reaper), signal.SIGSTOP)
+        group.http(leader, "POST", "/v1/resign/main")
+        wait_for(lambda: group.record().token > int(token), "the next tenure", interval=0.002)
+        assert survivors(program) == []
 
 
 SLOW_TO_STOP = """
@@ -156,10 +152,10 @@ def test_a_command_that_fails_gives_its_status_and_the_lead_away_and_leaves_noth
 def test_a_command_is_not_started_if_its_tenure_ended_while_it_was_being_launched():
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        ours.send(bytes([signal.SIGTERM]))
+        ours.send(b'{"type": "extend", "stop_at": 1e18, "kill_at": 1e18}\n{"type": "stop"}\n')
         command = [sys.executable, "-m", "tenure.runner.reaper", str(theirs.fileno()), "/no/such/program"]
         result = subprocess.run(command, pass_fds=[theirs.fileno()], capture_output=True, timeout=30)
-        assert (result.stderr, ours.recv(1)) == (b"", b"\0")  # an attempt would have failed aloud
+        assert (result.stderr, json.loads(ours.recv(100))["status"]) == (b"", 0)  # an attempt would have failed aloud
 
 
 def test_arguments_reach_the_command_as_they_are():

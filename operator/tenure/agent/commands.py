@@ -49,12 +49,21 @@ class Command:
         self.result = CommandResult(error="the container has stopped")
         self._send, self._id = send, number
 
-    def extend(self, until: float) -> None:
-        self._tell("extend", until=until)
+    @property
+    def reported(self) -> bool:
+        """Whether the runner has said that its processes are dead."""
+        return isinstance(self.result, _Ended)
 
-    def stop(self, grace: float = 0.0) -> None:
-        """SIGTERM now and SIGKILL after `grace` seconds, or at its deadline if that is sooner."""
-        self._tell("stop", grace=grace)
+    def extend(self, stop_at: float, kill_at: float) -> None:
+        self._tell("extend", stop_at=stop_at, kill_at=kill_at)
+
+    def stop(self, grace: float = 0.0, signal: str = "SIGTERM") -> None:
+        """The signal now, and SIGKILL after `grace` seconds or at its deadline, whichever is sooner."""
+        self._tell("stop", grace=grace, signal=signal)
+
+    def expect_exit(self) -> None:
+        """From now on the container outlives this command, as it does one that was told to stop."""
+        self._tell("expect_exit")
 
     def restart_container(self, reason: str) -> None:
         """The container exits, with `reason` in its log, once this command has ended."""
@@ -102,7 +111,9 @@ class ContainerRunner:
             until = clock.now() + timeout
             if not await wait_for_event(self._connected, timeout):
                 return CommandResult(error=f"the container {self.container!r} is not running")
-            command = self.start("run", until, argv=argv, variables=variables, lane=lane, token=token, capture=True)
+            command = self.start(
+                "run", until, until, argv=argv, variables=variables, lane=lane, token=token, capture=True
+            )
             try:
                 ended = await wait_for_event(command.ended, until + REPORT_WAIT - clock.now())
             finally:
@@ -111,15 +122,19 @@ class ContainerRunner:
                 return msgspec.structs.replace(command.result, error=f"timed out after {timeout:g}s")
             return command.result
 
-    def start(self, kind: str, until: float, **fields: object) -> Command:
+    def start(self, kind: str, stop_at: float, kill_at: float, **fields: object) -> Command:
         """Sends `run` or `lead`. If the container is not running, the command has ended at once."""
         command = Command(self._send, number := next(self._ids))
         if self._writer:
             self._commands[number] = command
-            self._send(kind, id=number, until=until, **fields)
+            self._send(kind, id=number, stop_at=stop_at, kill_at=kill_at, **fields)
         else:
             command.ended.set()
         return command
+
+    def report_terminating(self) -> None:
+        """Lets the runner take any signal for the kubelet's, since it cannot know the image's stop signal."""
+        self._send("terminating")
 
     def _send(self, kind: str, **fields: object) -> None:
         # A runner that is frozen reads nothing. It kills its commands when it finds the link closed.

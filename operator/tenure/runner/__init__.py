@@ -1,1 +1,1 @@
-"""`tenure run`: a program that lives only while this member leads."""
+"""Programs under Tenure's care: the runner that is injected into a container, and `tenure run`."""

@@ -1,5 +1,6 @@
 """Starts the command for each period of leadership, and has its whole tree dead before the period's deadline."""
 
+import json
 import logging
 import math
 import os
@@ -18,29 +19,28 @@ from tenure.client.transport import AgentEndpoint, target
 from tenure.client.watcher import ANSWER_TIMEOUT, POLLS_PER_ANSWER, RETRY, ElectionWatcher, LeadingPeriod
 from tenure.common.clock import now
 from tenure.common.names import DEFAULT_ELECTION
+from tenure.common.runner_protocol import stop_times
 from tenure.runner import processes, reaper
+from tenure.runner.processes import ProcessTable
+from tenure.runner.tree import SWEEP_PAUSE
 
 log = logging.getLogger(__name__)
 
-# If the agent stops answering, SIGTERM and SIGKILL come this long before the deadline, as shares of the longest time
-# that one answer has granted.
-TERM_SHARE, KILL_SHARE = 0.3, 0.12
-LONGEST_KILL_MARGIN = 1.0
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 PASSED_SIGNALS = (signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
 
-class ProcessTree:
-    """One run of the command, with all that it starts."""
+class Reaper:
+    """One run of the command, through a process of `reaper.py`."""
 
     def __init__(self, command: Sequence[str], token: int, changed: Callable[[], None]) -> None:
-        self.status: int | None = None  # the command's, once it has exited
-        self.dead = False
+        self.stopping = self.exited_itself = self.killed = self.dead = False
+        self.status = 128 + signal.SIGKILL
         self._changed = changed
-        self._earlier_children = processes.descendants(os.getpid())  # of a shell that exec'd this process
+        self._earlier_children = ProcessTable().descendants(os.getpid())  # of a shell that exec'd this process
         self._socket, theirs = socket.socketpair()
         with theirs:
-            self._reaper = subprocess.Popen(
+            self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", reaper.__name__, str(theirs.fileno()), *command],
                 env={**os.environ, "TENURE_TOKEN": str(token)},
                 pass_fds=[theirs.fileno()],
@@ -48,31 +48,27 @@ class ProcessTree:
             )
         threading.Thread(target=self._watch, daemon=True).start()
 
-    def send(self, signum: int) -> None:
+    def tell(self, kind: str, **fields: object) -> None:
         with suppress(OSError):
-            self._socket.send(bytes([signum]))
-
-    def kill(self) -> None:
-        with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_WR)
-        if self._reaper.returncode is None:
-            processes.send(processes.descendants(self._reaper.pid), signal.SIGKILL)
+            self._socket.send(json.dumps({"type": kind, **fields}).encode() + b"\n", socket.MSG_DONTWAIT)
 
     def _watch(self) -> None:
-        with self._socket, suppress(OSError):
-            while status := self._socket.recv(1):
-                self.status = status[0]
+        with self._socket, self._socket.makefile("rb") as lines, suppress(OSError):
+            for message in map(json.loads, lines):
+                if message["type"] == "stopping":
+                    self.stopping, self.exited_itself = True, message["exited"]
+                else:
+                    self.status, self.killed = message["status"], message["killed"]
                 self._changed()
-        if self._reaper.wait():  # it was killed, so its orphans are now this process's
-            while orphans := processes.descendants(os.getpid(), but=self._earlier_children):
+        if self._process.wait():  # it was killed, so its orphans are now this process's
+            self.exited_itself |= not self.stopping
+            while orphans := ProcessTable().descendants(os.getpid(), but=self._earlier_children):
                 processes.send(orphans, signal.SIGKILL)
-                time.sleep(reaper.SWEEP_PAUSE)
+                time.sleep(SWEEP_PAUSE)
                 for pid in orphans:
                     with suppress(ChildProcessError):
                         os.waitpid(pid, os.WNOHANG)
-        if self.status is None:
-            self.status = 128 + signal.SIGKILL
-        self.dead = True
+        self.stopping = self.dead = True
         self._changed()
 
 
@@ -126,19 +122,22 @@ class Supervisor:
         """Returns the status to exit with, if any, and the period's deadline when the tree was told to stop."""
         log.info("leading with token %d: starting %s", period.token, self._command[0])
         # Nothing is logged while the tree lives: a write to a full pipe would block past the deadline.
-        tree, longest = ProcessTree(self._command, period.token, self._wake), 0.0
-        while tree.status is None and not self._stop_signal and period.live:
+        tree, longest = Reaper(self._command, period.token, self._wake), 0.0
+        while not (tree.stopping or self._stop_signal) and period.live:
             longest = max(longest, period.deadline - now())
-            if now() >= (term_at := period.deadline - TERM_SHARE * longest):
-                break
-            if (event := self._next_event(term_at)) in PASSED_SIGNALS:
-                tree.send(event)
-        own_status, deadline = tree.status, period.deadline
+            self._pass_deadline(tree, period, longest)
+            if (event := self._next_event(period.deadline)) in PASSED_SIGNALS:
+                tree.tell("signal", number=event)
+        deadline = period.deadline
+        tree.tell("stop", number=self._stop_signal or signal.SIGTERM, grace=self._grace)
         threading.Thread(target=self._extend_while_stopping, args=(watcher, period, tree), daemon=True).start()
-        killed = self._stop(tree, period, min(KILL_SHARE * longest, LONGEST_KILL_MARGIN))
+        while not tree.dead:
+            self._pass_deadline(tree, period, longest)
+            self._next_event(math.inf)
+        own_status = tree.status if tree.exited_itself else None
         if own_status is None and not self._stop_signal:
             log.info("the tenure with token %d is ending: stopped %s", period.token, self._command[0])
-        if killed:
+        if tree.killed:
             log.warning("%s did not stop in time and was killed", self._command[0])
         if own_status:  # let a member whose command may work take over
             with suppress(Error):
@@ -147,20 +146,14 @@ class Supervisor:
                 )
         return (tree.status if self._stop_signal else own_status), deadline
 
-    def _extend_while_stopping(self, watcher: ElectionWatcher, period: LeadingPeriod, tree: ProcessTree) -> None:
+    def _pass_deadline(self, tree: Reaper, period: LeadingPeriod, longest: float) -> None:
+        """`longest` is the longest time that one answer has granted."""
+        stop_at, kill_at = stop_times(period.deadline, longest)
+        tree.tell("extend", stop_at=stop_at, kill_at=kill_at)
+
+    def _extend_while_stopping(self, watcher: ElectionWatcher, period: LeadingPeriod, tree: Reaper) -> None:
         """Keeps a planned handover waiting through the grace. On a thread, since a request may hang."""
         while not tree.dead and now() < period.deadline:
             extended = period.ended and watcher.extend(period)  # until it has ended, the watcher renews it
+            self._wake()
             time.sleep(max((period.deadline - now()) / POLLS_PER_ANSWER, 0.01) if extended else RETRY)
-
-    def _stop(self, tree: ProcessTree, period: LeadingPeriod, margin: float) -> bool:
-        """Returns when the tree is dead: whether it had to be killed."""
-        tree.send(self._stop_signal or signal.SIGTERM)
-        grace_ends_at = now() + self._grace
-        while not tree.dead and now() < (kill_at := min(grace_ends_at, period.deadline - margin)):
-            self._next_event(kill_at)
-        if killed := not tree.dead:
-            tree.kill()
-        while not tree.dead:
-            self._next_event(math.inf)
-        return killed
