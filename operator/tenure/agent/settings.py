@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from ipaddress import ip_address
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 
@@ -13,6 +13,9 @@ from tenure.common import names
 from tenure.common.runner_protocol import RUNNER_VOLUME
 from tenure.election.keys import Keys, check_path
 from tenure.election.records import Health
+
+if TYPE_CHECKING:
+    from tenure.election.leader_command import LeaderCommand
 
 PortNumber = Annotated[int, msgspec.Meta(ge=1, le=65535)]
 DEFAULT_MAX_CONNECTIONS = 16_384
@@ -55,11 +58,16 @@ class Settings:
     job_secrets: Path = Path(names.JOB_SECRETS)
     runners: tuple[str, ...] = ()  # the containers that have the runner in front of their command
     runner_sockets: Path = Path(RUNNER_VOLUME)  # the directory in which the agent listens for them
+    leader_commands: "tuple[LeaderCommand, ...]" = ()  # those of them whose command runs only on the leader
+    has_hooks: bool = False  # the pod was made while its group had hooks
     hooks_container: str = ""  # the one of them that holds the app which the hooks are for
 
     def __post_init__(self) -> None:
         ip_address(self.address)
         Keys.of(self.namespace, self.group, self.group_uid).member(self.member)
+        for container in filter(None, [self.hooks_container, *(each.container for each in self.leader_commands)]):
+            if container not in self.runners:
+                raise ValueError(f"the container {container!r} is not among those that have a runner")
         users = {gate.target_port: f"the app behind the gate {gate.name!r}" for gate in self.gates}
         listeners = [("the API", self.api_port), ("the status port", self.status_port)]
         listeners += [("the forwarding port", self.forward_port)]
@@ -103,3 +111,12 @@ def parse_probes(text: str) -> dict[str, Health]:
 def parse_named_ports(text: str) -> dict[str, int]:
     """From JSON such as `{"http": 8080}`. Raises ValueError."""
     return msgspec.json.decode(text, type=dict[str, PortNumber])
+
+
+def parse_leader_commands(text: str) -> "tuple[LeaderCommand, ...]":
+    """From JSON such as `[{"container": "worker", "graceMs": 5000}]`. Raises ValueError."""
+    if not text:
+        return ()
+    from tenure.election.leader_command import LeaderCommand
+
+    return msgspec.json.decode(text, type=tuple[LeaderCommand, ...])

@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack
 from functools import partial
 from typing import TYPE_CHECKING
 
+from tenure.agent import hooks
 from tenure.agent.activity import AppActivity
 from tenure.agent.api import routes as api
 from tenure.agent.curator import latch as curator
@@ -51,7 +52,6 @@ async def run(settings: Settings, stop: asyncio.Event | None = None, leave: asyn
             from tenure.agent import commands
 
             runners = await stack.enter_async_context(commands.listening(settings.runner_sockets, settings.runners))
-            log.debug("listening for the runners of %s", ", ".join(runners))
         activity = AppActivity()
         checker = Checker(settings, membership, activity)
         leaving = Leaving(membership)
@@ -59,7 +59,11 @@ async def run(settings: Settings, stop: asyncio.Event | None = None, leave: asyn
         gate_server = GateServer(settings, membership, activity, traffic.call)
         stack.callback(gate_server.close)
         stack.callback(traffic.stop)  # before the sockets that it uses are closed
-        status = StatusPort(membership, gate_server, checker, leaving)
+        handle_status: web.Handler = StatusPort(membership, gate_server, checker, leaving).handle
+        if settings.leader_commands:
+            from tenure.agent.on_leader import containers
+
+            handle_status = containers.attach(membership, settings, runners, activity, handle_status)
 
         async def leave_when_told() -> None:
             await (leave or asyncio.Event()).wait()
@@ -69,14 +73,15 @@ async def run(settings: Settings, stop: asyncio.Event | None = None, leave: asyn
             async with asyncio.TaskGroup() as group:
                 parts = [
                     curator.run(membership),  # before the membership, or an election could open without its latch
+                    hooks.run(membership, settings, checker, leaving, runners),  # likewise, or without `promote`
                     api.serve(membership, settings.api_port),
                     membership.run(),
                     checker.run(),
-                    jobs.run(membership, settings),
+                    jobs.run(membership, settings, runners),
                     leaving.run(),
                     leave_when_told(),
                     run_on(traffic.loop, gate_server.serve, forwards),
-                    run_on(traffic.loop, web.serve, status.handle, settings.address, settings.status_port),
+                    run_on(traffic.loop, web.serve, handle_status, settings.address, settings.status_port),
                     traffic.watch(partial(membership.set_ineligible, "gate")),
                 ]
                 tasks = [group.create_task(part) for part in parts]

@@ -67,6 +67,8 @@ _PORT = click.IntRange(0, 65535)
     type=click.Path(path_type=Path),
     default=RUNNER_VOLUME,
 )
+@setting("--leader-commands", help='Those that run only on the leader, as JSON: [{"container": "app"}]', default="")
+@setting("--has-hooks", help="Whether this member can run the group's hooks.", type=bool, default=False)
 @setting("--hooks-container", help="The one of those containers that the group's hooks are for.", default="")
 @setting("--pid-file", help="Where to write the process's ID.", type=click.Path(readable=False, path_type=Path))
 @options.log_format
@@ -86,6 +88,7 @@ def command(pid_file: Path | None, log_format: str, log_level: str, **given: Any
         ("gates", settings.parse_gates),
         ("named_ports", settings.parse_named_ports),
         ("probes", settings.parse_probes),
+        ("leader_commands", settings.parse_leader_commands),
     ):
         try:
             given[name] = parse(given[name])

@@ -4,6 +4,7 @@ from tenure.common.names import DEFAULT_ELECTION
 from tenure.election.records import Health, Part
 
 DEFAULT_GRACE_MS = 10_000
+READY_PATH = "/v1/ready/"  # on the status port, followed by the container's name
 
 
 class Handler(Part, frozen=True, kw_only=True, omit_defaults=True):

@@ -1,6 +1,6 @@
 """A group's scheduled jobs."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
@@ -108,8 +108,23 @@ class HttpPost(Model):
     """Sent with the request. `Host` replaces the pod's address."""
 
 
+class JobCommand(Model):
+    container: str | None = Field(default=None, max_length=63, pattern=DNS_LABEL)
+    """The container in which it runs, which needs a `command` of its own. It is needed if the pod has several."""
+    command: list[Annotated[str, Field(max_length=4096, pattern=r"^[^\x00]*$")]] = Field(
+        min_length=1, max_length=32, json_schema_extra=rules(rule("self[0] != ''", "command must start with a program"))
+    )
+    """The program and its arguments. No shell reads them."""
+
+
 class JobSpec(Model):
-    """A request that the leader's agent sends to its app on a schedule."""
+    """A request that the leader's agent sends to its app on a schedule, or a command that it runs beside the app."""
+
+    model_config = ConfigDict(
+        json_schema_extra=rules(
+            rule("has(self.exec) != has(self.httpPost)", "a job needs exactly one of httpPost and exec")
+        )
+    )
 
     name: str = Field(max_length=63, pattern=DNS_LABEL)
     """Names the job in status and in its `Idempotency-Key`."""
@@ -131,8 +146,10 @@ class JobSpec(Model):
     """The IANA zone in which the schedule is read."""
     election: ElectionName = names.DEFAULT_ELECTION
     """Whose leader runs the job."""
-    http_post: HttpPost
+    http_post: HttpPost | None = None
     """The request that the leader's agent sends to its own app."""
+    exec: JobCommand | None = None
+    """In place of `httpPost`: a command, which succeeds by exiting with 0. The first such job needs new pods."""
     timeout: str = duration("1m", "100ms", "24h")
     """How long one run may take."""
     starting_deadline: str | None = duration(None, "1s", "8760h")
@@ -143,20 +160,21 @@ class JobSpec(Model):
     catch_up: Literal["All", "Latest"] | None = None
     """When several times are due: `All` runs each in order, and `Latest` only the last. By default `All`."""
     retries: int | None = Field(default=None, ge=0, le=100)
-    """How often a run is tried again after HTTP 408, 429, 502, 503 or 504. By default never."""
+    """How often to try again after HTTP 408, 429, 502, 503 or 504, or after a command has failed. By default never."""
 
     @property
     def needs_new_agent(self) -> bool:
-        """Whether an agent of 0.1.0 must leave it alone. It would fire it though suspended, or without its headers."""
-        return bool(self.suspend or self.http_post.http_headers)
+        """Whether an agent of 0.1.0 must leave it alone. It knows no suspension, headers or commands."""
+        return bool(self.suspend or not self.http_post or self.http_post.http_headers)
 
     def record(self) -> Job:
         """The job as agents read it from the roster."""
+        request = self.http_post
         return Job(
             name=self.name,
             schedule=self.schedule,
-            path=self.http_post.path,
-            port=self.http_post.port,
+            path=request.path if request else "",
+            port=request.port if request else 0,
             time_zone=self.time_zone,
             election=NO_ELECTION if self.needs_new_agent else self.election,
             hidden_election=self.election if self.needs_new_agent else "",
@@ -165,5 +183,7 @@ class JobSpec(Model):
             suspend=bool(self.suspend),
             latest_only=self.catch_up == "Latest",
             retries=self.retries or 0,
-            headers=tuple(header.record() for header in self.http_post.http_headers),
+            headers=tuple(header.record() for header in request.http_headers) if request else (),
+            command=tuple(self.exec.command) if self.exec else (),
+            container=(self.exec and self.exec.container) or "",
         )

@@ -11,16 +11,16 @@ from pathlib import Path
 
 import httptools
 
+from tenure.agent.headers import BadSecret, header_values
 from tenure.agent.jobs.runner import NotStarted, RunEnd, RunResult
 from tenure.common import clock, web_client
 from tenure.common.proxy_protocol import proxy_header
-from tenure.election.records import Job, JobHeader
+from tenure.election.records import Job
 
 BUSY_STATUSES = 408, 429, 502, 503, 504
 # The open connection is the only sign that a handler still works. Servers such as uvicorn close theirs when the agent
 # hangs up, and let the handler go on. So the agent hangs up on a run that has timed out only as a last resort.
 LEAST_OVERRUN = 600.0
-MAX_SECRET_BYTES = 8192
 
 
 @dataclass(slots=True)
@@ -62,7 +62,10 @@ class HttpRunner:
         if (port := job.port if isinstance(job.port, int) else self.named_ports.get(job.port)) is None:
             raise NotStarted(f"the pod has no port named {job.port!r}")
         preamble = proxy_header(None, None) if port in self.proxied_ports else b""
-        headers = {each.name: self._read_secret(each) if each.secret else each.value for each in job.headers}
+        try:
+            headers = header_values(job.headers, self.secrets)
+        except BadSecret as error:
+            raise NotStarted(str(error)) from None
         async with AsyncExitStack() as connection:
             try:
                 async with asyncio.timeout(job.timeout_ms / 1000):
@@ -78,17 +81,6 @@ class HttpRunner:
             except (OSError, RuntimeError):  # uvloop raises the latter for a write to a closed transport
                 raise NotStarted("the app closed the connection") from None
             yield HttpRun(call, max(LEAST_OVERRUN, job.timeout_ms / 1000))
-
-    def _read_secret(self, header: JobHeader) -> str:
-        """Read for each run, so that a changed Secret needs no restart."""
-        subject = f"the key {header.key} of Secret {header.secret}"
-        try:
-            value = (self.secrets / header.secret / header.key).read_bytes().strip()  # `echo` ends it with a newline
-        except OSError:
-            raise NotStarted(f"{subject} is missing, or this pod was made before a job named it") from None
-        if len(value) > MAX_SECRET_BYTES or not re.fullmatch(rb"[\t -~]+", value):
-            raise NotStarted(f"{subject} must be one line of 1 to {MAX_SECRET_BYTES} printable ASCII characters")
-        return value.decode()
 
 
 def retry_after(value: str, now_ms: int) -> float:

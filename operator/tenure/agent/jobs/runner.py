@@ -1,4 +1,4 @@
-"""What the scheduler needs from a kind of run. `http_run.py` is one."""
+"""What the scheduler needs from a kind of run. `http_run.py` and `exec_run.py` are the two."""
 
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
@@ -12,7 +12,7 @@ from tenure.election.records import Job
 class RunEnd(Enum):
     SUCCEEDED = auto()
     FAILED = auto()  # the app answered with an error, or not within the job's timeout
-    BUSY = auto()  # the app answered that a later try may work
+    BUSY = auto()  # a later try may work: the app said so, or a command failed
     BROKEN = auto()  # the run began and its result was lost, perhaps because it killed the app
     NOT_SENT = auto()
 

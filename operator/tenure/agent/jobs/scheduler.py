@@ -6,13 +6,15 @@ started. A successor therefore fires whatever its predecessor left unrecorded, a
   checkpoint.py  reads and writes checkpoints      one_run.py     sees one try through
   progress.py    says what to write                runner.py      what a kind of run must offer
   wall_clock.py  gives the time of day             http_run.py    the kind that is a POST
-  grace.py       how long a leaving pod can wait
+  grace.py       how long a leaving pod can wait   exec_run.py    the kind that is a command
 """
 
 import asyncio
 import logging
 import math
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, aclosing, suppress
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -36,6 +38,9 @@ from tenure.election.records import BadValue, Checkpoint, Job, Presence, Trigger
 from tenure.election.values import follow
 from tenure.store.base import StoreError
 
+if TYPE_CHECKING:
+    from tenure.agent.commands import ContainerRunner
+
 log = logging.getLogger(__name__)
 
 FIRST_REDIAL, LONGEST_REDIAL = 0.25, 10.0  # the pause after a request that could not be sent
@@ -46,9 +51,19 @@ LONGEST_SLEEP = 5.0  # the clock may be set meanwhile
 CLOCK_SKEW_MS = 60_000  # a checkpoint that is further ahead than this is reported
 
 
-async def run(membership: Membership, settings: Settings) -> None:
+async def run(
+    membership: Membership, settings: Settings, containers: "Mapping[str, ContainerRunner] | None" = None
+) -> None:
     """Keeps one scheduler for each job, until cancelled."""
-    runner = HttpRunner(settings.address, settings.named_ports, settings.proxied_ports, settings.job_secrets)
+    http = HttpRunner(settings.address, settings.named_ports, settings.proxied_ports, settings.job_secrets)
+
+    def runner_for(job: Job) -> Runner:
+        if not job.command:
+            return http
+        from tenure.agent.jobs.exec_run import ExecRunner
+
+        return ExecRunner(membership, containers or {})
+
     wall_clock, grace = SteadyWallClock(), GracePeriod(membership, settings.grace_period)
     changed = asyncio.Event()
     main = membership.election(DEFAULT_ELECTION)
@@ -65,7 +80,7 @@ async def run(membership: Membership, settings: Settings) -> None:
                 names = {job.name for job in membership.roster.jobs} if membership.roster else set()
                 schedulers = {name: task for name, task in schedulers.items() if not task.done()}
                 for name in names - schedulers.keys():
-                    scheduler = JobScheduler(membership, name, runner, wall_clock, grace)
+                    scheduler = JobScheduler(membership, name, runner_for, wall_clock, grace)
                     schedulers[name] = group.create_task(scheduler.run())
                     schedulers[name].add_done_callback(lambda _: changed.set())
                 if (token := main.serving_token()) is not None and tidied != (token, names) and membership.roster:
@@ -79,11 +94,16 @@ class JobScheduler:
     """Runs one job for as long as the roster has it. It is a single task, so the job's runs cannot overlap."""
 
     def __init__(
-        self, membership: Membership, name: str, runner: Runner, wall_clock: SteadyWallClock, grace: GracePeriod
+        self,
+        membership: Membership,
+        name: str,
+        runner_for: Callable[[Job], Runner],
+        wall_clock: SteadyWallClock,
+        grace: GracePeriod,
     ) -> None:
         self._membership = membership
         self._name = name
-        self._runner = runner
+        self._runner_for = runner_for
         self._wall_clock = wall_clock
         self._changed = asyncio.Event()
         self._grace = grace
@@ -172,7 +192,7 @@ class JobScheduler:
                 run = replace(run, member=me, token=token, started_ms=now_ms)
                 attempt = RunAttempt(self._membership, job, run, store, self._grace, self._wall_clock.unix_ms)
                 try:
-                    checkpoint = await attempt.make(self._runner, checkpoint)
+                    checkpoint = await attempt.make(self._runner_for(job), checkpoint)
                 finally:
                     if attempt.delayed_handover:
                         self._handing_over = election, token

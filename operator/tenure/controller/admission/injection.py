@@ -2,16 +2,15 @@
 
 import copy
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 from zlib import crc32
 
-import msgspec
 from pydantic import ValidationError
 
 from tenure.common import names
-from tenure.controller.admission import job_secrets, mesh, pods, resolver, sizing
+from tenure.controller.admission import job_secrets, mesh, pods, resolver, runner, sizing
 from tenure.controller.admission.pods import Container, Pod
 from tenure.controller.admission.pods import InjectionError as InjectionError
 from tenure.election.records import Health
@@ -27,12 +26,15 @@ CREDENTIALS = "/var/run/secrets/tenure.dev"
 PID_FILE = "/dev/shm/tenure-agent-$(TENURE_MEMBER_UID).pid"
 
 _AGENT_URL = "TENURE_AGENT_URL"
-_OWN_VOLUMES = VOLUME, resolver.VOLUME["name"], job_secrets.MOUNT["name"]
+_OWN_VOLUMES = VOLUME, resolver.VOLUME["name"], job_secrets.MOUNT["name"], runner.NAME
 _CHANGES = {
     "ports": "the group's ports have changed",
     "agent": "spec.agent has changed",
     "image": "its agent is old",
     "secrets": "the Secrets that jobs use have changed",
+    "hooks": "spec.hooks has changed",
+    "jobs": "the containers in which jobs run commands have changed",
+    "runOnLeader": "spec.runOnLeader has changed",
 }
 
 
@@ -64,7 +66,9 @@ def inject(pod: Pod, injection: Injection) -> dict[str, Any]:
         return new
     _remove_agent(new)
     _check_shape(new)
-    agent = _agent(new, injection)
+    runners = runner.plan(new, injection.spec, injection.group)
+    runner.take_over(new, runners)
+    agent = _agent(new, injection, runners)
     _check_ports(new, agent, injection)
 
     # Readable by all, so that it needs no fsGroup. Only the agent mounts it.
@@ -87,7 +91,8 @@ def inject(pod: Pod, injection: Injection) -> dict[str, Any]:
     _announce_api(new, injection.spec.agent.port)
     _declare_gates(new, injection.spec)
     init_containers = spec["initContainers"] = spec.get("initContainers") or []
-    init_containers.insert(mesh.agent_position(init_containers), agent)
+    position = mesh.agent_position(init_containers)
+    init_containers[position:position] = [*runner.init_containers(agent, runners), agent]
     return new
 
 
@@ -99,6 +104,8 @@ def injected_group_uid(pod: Pod) -> str | None:
 def outdated(pod: Pod, injection: Injection) -> str | None:
     """Why a new pod would get a different agent than this one has, if it would."""
     given = pods.annotations(pod).get(ANNOTATION, "").split(",")
+    if not injection.spec.run_on_leader and any(each.startswith("runOnLeader=") for each in given):
+        return _CHANGES["runOnLeader"]
     return next((_CHANGES[part] for part, new in _digests(injection).items() if f"{part}={new}" not in given), None)
 
 
@@ -123,6 +130,7 @@ def _remove_agent(pod: dict[str, Any]) -> None:
         return
     spec = pod["spec"]
     spec["initContainers"].remove(agent)
+    runner.remove(pod)
     mounted = {mount.get("name") for mount in agent.get("volumeMounts") or ()}.intersection(_OWN_VOLUMES)
     spec["volumes"] = [volume for volume in spec.get("volumes") or () if volume.get("name") not in mounted]
     (pod["metadata"].get("annotations") or {}).pop(resolver.ANNOTATION, None)
@@ -145,29 +153,13 @@ def _check_shape(pod: Pod) -> None:
             "use a hostPort or the group's service.type: NodePort"
         )
     containers = pods.all_containers(pod)
-    if any(container.get("name") == names.AGENT_CONTAINER for container in containers):
-        raise InjectionError(f"the container name {names.AGENT_CONTAINER!r} is the Tenure agent's: rename yours")
+    for container in containers:
+        if container.get("name") in (names.AGENT_CONTAINER, runner.NAME):
+            raise InjectionError(f"the container name {container['name']!r} is the Tenure agent's: rename yours")
     mounts = [mount for container in containers for mount in container.get("volumeMounts") or ()]
     for volume in [*(pod["spec"].get("volumes") or ()), *mounts]:
         if volume.get("name") in _OWN_VOLUMES:
             raise InjectionError(f"the volume name {volume['name']!r} is the Tenure agent's: rename your volume")
-
-
-def _app_ports(pod: Pod) -> Iterator[Mapping[str, Any]]:
-    for container in pods.lasting_containers(pod):
-        yield from container.get("ports") or ()
-
-
-def _target_number(pod: Pod, port: int | str, protocol: str = "TCP") -> int | None:
-    return port if isinstance(port, int) else _named_ports(pod, protocol).get(port)
-
-
-def _named_ports(pod: Pod, protocol: str = "TCP") -> dict[str, int]:
-    found: dict[str, int] = {}
-    for port in _app_ports(pod):
-        if port.get("name") and port.get("containerPort") and port.get("protocol", "TCP") == protocol:
-            found.setdefault(port["name"], port["containerPort"])  # the first counts, as for a Service
-    return found
 
 
 def _strip_routing(metadata: dict[str, Any]) -> None:
@@ -200,6 +192,7 @@ def _digests(injection: Injection) -> dict[str, str]:
         "ports": [gates, first and first.target],
         "agent": [spec.agent.port, spec.agent.resources and spec.agent.resources.dump()],
         "image": [injection.image],
+        **runner.digest_parts(spec),
     }
     if secrets := job_secrets.keys(spec):
         parts["secrets"] = [secrets]
@@ -207,7 +200,7 @@ def _digests(injection: Injection) -> dict[str, str]:
 
 
 def _target(pod: Pod, port: PortSpec, group: str) -> int:
-    if (number := _target_number(pod, port.target, port.protocol)) is None:
+    if (number := pods.target_number(pod, port.target, port.protocol)) is None:
         raise InjectionError(
             f"the LeadershipGroup {group!r} has the targetPort {port.target!r}, "
             f"and no container of this pod has a {port.protocol} port of that name"
@@ -215,7 +208,7 @@ def _target(pod: Pod, port: PortSpec, group: str) -> int:
     return number
 
 
-def _agent(pod: Pod, injection: Injection) -> dict[str, Any]:
+def _agent(pod: Pod, injection: Injection, runners: runner.RunnerPlan) -> dict[str, Any]:
     spec, group = injection.spec, injection.group
     gates = [
         {
@@ -235,9 +228,8 @@ def _agent(pod: Pod, injection: Injection) -> dict[str, Any]:
         "TENURE_CREDENTIALS": CREDENTIALS,
         "TENURE_API_PORT": str(spec.agent.port),
         "TENURE_GATES": json.dumps(gates),
-        "TENURE_NAMED_PORTS": json.dumps(_named_ports(pod)),
-        # Without a dollar sign, which the kubelet would take for the start of a variable.
-        "TENURE_PROBES": msgspec.json.encode(_probes(pod, injection)).decode().replace("$", r"\u0024"),
+        "TENURE_NAMED_PORTS": json.dumps(pods.named_ports(pod)),
+        "TENURE_PROBES": pods.json_variable(_probes(pod, injection)),
         "TENURE_PID_FILE": PID_FILE,
         "TENURE_GRACE_PERIOD": str(_grace_period(pod)),
         "TENURE_LOG_FORMAT": injection.log_format,
@@ -245,6 +237,7 @@ def _agent(pod: Pod, injection: Injection) -> dict[str, Any]:
         "TENURE_STATUS_PORT": str(names.STATUS_PORT),
         "TENURE_FORWARD_PORT": str(names.FORWARD_PORT),
         "TENURE_APP_PORT": str(_target(pod, first, group)) if (first := _first_tcp(spec)) else "",
+        **runners.variables(),
     }
     fields = {
         "TENURE_NAMESPACE": "metadata.namespace",
@@ -341,11 +334,11 @@ def _check_ports(pod: Pod, agent: Mapping[str, Any], injection: Injection) -> No
     advice = {names.STATUS_PORT: "move the app's", names.FORWARD_PORT: "move the app's"}
     advice[spec.agent.port] = "set the group's spec.agent.port"
     advice |= {port.gate_number: f"give the group's port {port.label!r} another gatePort" for port in _gated(spec)}
-    used = [port.get("containerPort") for port in _app_ports(pod) if port.get("protocol", "TCP") == "TCP"]
-    for number in [*used, *(_target_number(pod, port.target) for port in _gated(spec))]:
+    used = [port.get("containerPort") for port in pods.app_ports(pod) if port.get("protocol", "TCP") == "TCP"]
+    for number in [*used, *(pods.target_number(pod, port.target) for port in _gated(spec))]:
         if number in advice:
             raise InjectionError(f"the app and the Tenure agent would both use port {number}: {advice[number]}")
-    for port in _app_ports(pod):
+    for port in pods.app_ports(pod):
         if any(port.get("name") == own["name"] for own in agent["ports"]):
             raise InjectionError(f"the port name {port['name']!r} is the Tenure agent's: rename the app's port")
 

@@ -1,4 +1,4 @@
-"""The volume through which an agent reads the Secrets that its jobs' headers name.
+"""The volume through which an agent reads the Secrets that the headers of its jobs and hooks name.
 
 The kubelet delivers the values and keeps them fresh, so they pass through neither the operator nor the store.
 """
@@ -13,7 +13,9 @@ MOUNT: dict[str, Any] = {"name": "tenure-job-secrets", "mountPath": names.JOB_SE
 
 def keys(spec: GroupSpec) -> list[tuple[str, str]]:
     """Each Secret's name and key, once and in order."""
-    headers = [header.record() for job in spec.jobs for header in job.http_post.http_headers]
+    hooks = spec.hooks.by_name.values() if spec.hooks else ()
+    requests = [*(job.http_post for job in spec.jobs), *(hook.http_post for hook in hooks)]
+    headers = [header.record() for request in requests if request for header in request.http_headers]
     return sorted({(header.secret, header.key) for header in headers if header.secret})
 
 
