@@ -371,7 +371,8 @@ spec:
               jobs:
                 description: Requests to the leader's own app, or commands in its containers, on a schedule.
                 items:
-                  description: A request that the leader's agent sends to its app on a schedule.
+                  description: A request that the leader's agent sends to its app on a schedule, or a command that it runs
+                    beside the app.
                   properties:
                     name:
                       description: Names the job in status and in its `Idempotency-Key`.
@@ -475,6 +476,31 @@ spec:
                       - port
                       type: object
                       description: The request that the leader's agent sends to its own app.
+                    exec:
+                      properties:
+                        container:
+                          maxLength: 63
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                          type: string
+                          description: The container in which it runs, which needs a `command` of its own. It is needed if
+                            the pod has several.
+                        command:
+                          description: The program and its arguments. No shell reads them.
+                          items:
+                            maxLength: 4096
+                            pattern: ^[^\x00]*$
+                            type: string
+                          maxItems: 32
+                          minItems: 1
+                          type: array
+                          x-kubernetes-validations:
+                          - message: command must start with a program
+                            rule: self[0] != ''
+                      required:
+                      - command
+                      type: object
+                      description: 'In place of `httpPost`: a command, which succeeds by exiting with 0. The first such job
+                        needs new pods.'
                     timeout:
                       description: 'How long one run may take. Default: 1m'
                       maxLength: 32
@@ -508,12 +534,15 @@ spec:
                       maximum: 100
                       minimum: 0
                       type: integer
-                      description: How often a run is tried again after HTTP 408, 429, 502, 503 or 504. By default never.
+                      description: How often to try again after HTTP 408, 429, 502, 503 or 504, or after a command has failed.
+                        By default never.
                   required:
                   - name
                   - schedule
-                  - httpPost
                   type: object
+                  x-kubernetes-validations:
+                  - message: a job needs exactly one of httpPost and exec
+                    rule: has(self.exec) != has(self.httpPost)
                 maxItems: 32
                 type: array
                 x-kubernetes-list-map-keys:
