@@ -1,6 +1,6 @@
 """Sends HTTP requests at a steady rate, never retries, and prints one JSON line for each.
 
-"{sent}" in the path stands for the time of sending.
+"{sent}" in the path stands for the time of sending, and "{name}" for a name that no other request has.
 It ends when its input closes or its time is up, once the requests under way are over.
 """
 
@@ -27,7 +27,7 @@ def report(target, sent, connection, pod=None, error=None):
 
 
 async def http(reader, writer, sent):
-    writer.write(REQUEST.replace("{sent}", repr(sent)).encode())
+    writer.write(REQUEST.replace("{sent}", repr(sent)).replace("{name}", os.urandom(8).hex()).encode())
     # The test app sends one header, Content-Length. A gate that parses HTTP may add another after it.
     head = await reader.readuntil(b"\r\n\r\n")
     body = await reader.readexactly(int(head.replace(b"Connection: close", b"").split()[-1]))
