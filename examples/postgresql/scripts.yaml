@@ -111,9 +111,9 @@ data:
       touch "$PGDATA/standby.signal"
       postgres -k "$PGHOST" -c "config_file=$PGHOST/postgresql.conf" -c "hba_file=$here/pg_hba.conf" &
       server=$!
-      wait "$server" || true
+      wait "$server" && status=0 || status=$?
       server=
-      rm "$PGHOST/restart" 2>/dev/null || exit 1
+      rm "$PGHOST/restart" 2>/dev/null || exit "$status"
     done
 
   position: |

@@ -64,7 +64,7 @@ def test_a_handover_copies_nothing_and_a_crashed_primary_is_rewound(server):
     a.run("demote")
     b.sql(ALONE, "INSERT INTO numbers VALUES (-1)")
     os.kill(b.process("config_file="), signal.SIGKILL)
-    assert b.exit_status() == 1
+    assert b.exit_status() == 128 + signal.SIGKILL
     assert b.start().numbers() > a.numbers()
     assert b.sql("SELECT pg_is_in_recovery()") == [True]
     a.run("promote", token=12)
