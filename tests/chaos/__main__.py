@@ -26,7 +26,9 @@ cluster = Cluster()
 cluster.may_disrupt = True
 try:
     minutes = None if options.faults else options.minutes
-    report = run(cluster, folder, options.seed, options.faults, minutes, options.profile)
+    report = run(
+        cluster, folder, options.seed, options.faults, minutes, options.profile, databases=options.profile == "faults"
+    )
     print(report, flush=True)
 finally:
     cluster.restore()

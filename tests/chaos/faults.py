@@ -11,7 +11,7 @@ import threading
 import time
 from functools import partial
 
-from tests.chaos import pressure
+from tests.chaos import databases, pressure
 from tests.e2e.support.kube import UNREACHABLE
 
 # Runs inside one node, which sees no process but its own. Signals the first process of the container that has the
@@ -222,6 +222,10 @@ KINDS = {
     "flood with connections": pressure.flood_with_connections,
     "flood with downloads": pressure.flood_with_downloads,
     "flood status port": pressure.flood_status_port,
+    "kill database": databases.kill_database,
+    "freeze database": databases.freeze_database,
+    "kill database with its volume": databases.wipe_database,
+    "roll database": databases.roll_database,
     "transfer": transfer,
     "roll workload": roll_workload,
     "roll ensemble": roll_ensemble,

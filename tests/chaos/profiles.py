@@ -28,6 +28,9 @@ IN_TURN = [
     ("freeze all operators", ["stop node", "roll workload"]),
     ("stop API server", ["roll ensemble"]),
 ]
+# What each database gets in one storm, beside the faults of the nodes and stores that it shares.
+DATABASE_STORM = ["kill database", "freeze database", "kill agent", "freeze agent", "cut member", *["transfer"] * 2]
+DATABASE_IN_TURN = ["kill database with its volume", "roll database"]
 FLOODS = ["flood with connections", "flood with downloads", "flood status port"]
 HEALTH = {"httpGet": {"path": "/healthz", "port": 8080}}
 
@@ -77,6 +80,16 @@ class LoadProfile:
             blows.append((draw.uniform(0, STORM_SECONDS - seconds), kind, group, seconds))
         blows.append((draw.uniform(0, STORM_SECONDS - 10), "transfer", draw.choice(groups), 0))
         return sorted(blows, key=lambda blow: blow[0])
+
+
+def plan_for_databases(seed, number, groups):
+    draw = random.Random(f"{seed}/{number}/databases")
+    kinds = [*DATABASE_STORM, DATABASE_IN_TURN[number % len(DATABASE_IN_TURN)]]
+    return [
+        (draw.uniform(0, STORM_SECONDS - 2), kind, group, draw.uniform(0.15, 2) * LEASE)
+        for group in groups
+        for kind in kinds
+    ]
 
 
 PROFILES = {profile.name: profile for profile in (FaultProfile(), LoadProfile())}

@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.chaos.faults import Blow, deal
-from tests.chaos.profiles import LEASE, STORM_SECONDS
+from tests.chaos.profiles import LEASE, STORM_SECONDS, plan_for_databases
 from tests.e2e.support.kube import UNREACHABLE
 
 HEALING_LIMIT = 150
@@ -47,7 +47,10 @@ class Rounds:
         if outage := profile.outage(number):
             self._drill(outage)
         start = time.monotonic()
-        for due, kind, group, seconds in profile.plan(self._seed, number, self._stage.groups):
+        plan = profile.plan(self._seed, number, self._stage.groups)
+        if databases := self._stage.databases:
+            plan = sorted(plan + plan_for_databases(self._seed, number, databases.recipes))
+        for due, kind, group, seconds in plan:
             time.sleep(max(0, start + due - time.monotonic()))
             self._deal(kind, group, seconds)
         for each in self._dealt:

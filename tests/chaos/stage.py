@@ -7,6 +7,7 @@ import threading
 import time
 from pathlib import Path
 
+from tests.chaos.databases import Databases
 from tests.e2e.support.history import History
 from tests.e2e.support.kube import is_ready
 from tests.e2e.support.load import Load
@@ -21,9 +22,12 @@ REQUESTS_PER_SECOND = 3  # from each node to each target
 class Stage:
     """Groups are named after their back ends. `seconds` bounds the load."""
 
-    def __init__(self, cluster, folder, seconds, profile, backends=("Raft", "ZooKeeper"), gate="Proxy"):
+    def __init__(
+        self, cluster, folder, seconds, profile, backends=("Raft", "ZooKeeper"), gate="Proxy", databases=False
+    ):
         self.cluster, self.folder, self.profile = cluster, folder, profile
-        self._seconds, self._gate = seconds, gate
+        self._seconds, self._gate, self._with_databases = seconds, gate, databases
+        self.databases = None
         self._backends = {backend.lower(): backend for backend in backends}
         self.groups = list(self._backends)
         self.stopped = set()  # hosts
@@ -58,6 +62,8 @@ class Stage:
                 "group", group=group, lease=world.status(group)["largestLeaseMs"] / 1000, nodes=self.cluster.nodes
             )
             targets[f"{group}-leader"] = world.address(f"{group}-leader")
+        if self._with_databases:
+            self.databases = Databases(world, self.groups, self._seconds)
         self._load("kept", dict(targets), keep_alive=True)
         for group in self.groups if self._gate == "Proxy" else []:
             # Routes soon leave a deposed member. This Service keeps requests coming to its gate.
@@ -79,6 +85,8 @@ class Stage:
         try:
             for load in self._loads.values():
                 load.stop(wait=False)
+            if self.databases:
+                self.databases.stop()
             results = (result for load in self._loads.values() for result in load.results)
             _write(self.folder / "clients.jsonl", map(dataclasses.asdict, results))
             for name, history in histories.items():
@@ -107,7 +115,9 @@ class Stage:
         return sorted(entries, key=lambda entry: entry["time"])
 
     def leader(self, group):
-        """(token, pod) of the newest tenure that an app was told of lately, or (0, None)."""
+        """(token, pod) of the newest tenure that an app was told of lately, or (0, None). Databases go by status."""
+        if group not in self.groups:
+            return self.world.status(group).get("token", 0), self.world.status(group).get("leader")
         return max(((e["token"], e["pod"]) for e in self.recent(group) if e.get("isLeader")), default=(0, None))
 
     def trouble(self, since):
@@ -118,6 +128,7 @@ class Stage:
         for group in self.groups:
             if reason := self._trouble_with_pods(group) or self._trouble_with_service(group, since):
                 return f"{group}: {reason}"
+        return self.databases and self.databases.trouble(since)
 
     def _trouble_with_pods(self, group):
         world = self.world

@@ -23,6 +23,15 @@ def test_the_promises_hold_through_two_minutes_of_random_faults(cluster):
     assert report.passed
 
 
+@pytest.mark.extended
+@pytest.mark.timeout(900)
+def test_postgresql_and_redis_lose_no_write_in_two_rounds_of_random_faults(cluster):
+    report = run(cluster, ROOT / "out/e2e/chaos-with-databases", seed=2, faults=65, databases=True)
+    print(report)
+    assert report.passed
+    assert {group for check, group in report.looked_at if check == "P7"} == {"postgres", "redis"}
+
+
 def test_the_checker_flags_a_leader_with_no_gate_that_is_cut_off_with_a_client(cluster):
     folder = ROOT / "out/e2e/chaos-with-no-gate"
     with Stage(cluster, folder, 120, PROFILES["faults"], backends=["Raft"], gate="None") as stage:

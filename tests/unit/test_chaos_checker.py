@@ -24,6 +24,8 @@ class History:
         self.drill = {"outage": "stop API server", "began": 105, "struck": 110, "ended": 114}
         self.round = {"healed": 115, "ended": 119, "trouble": None}
         self.exit_code = 137
+        # Row 3 was never acknowledged, so a pod may hold it or not.
+        self.database = {"group": "redis", "acknowledged": [[1, 104], [2, 116]], "held": {"a": [1, 2], "b": [1, 2, 3]}}
         for name, token, times in [("a", 1, range(100, 111)), ("b", 2, range(112, 120))]:
             for time in times:
                 self.answer(name, token, time)
@@ -68,7 +70,7 @@ class History:
     def judge(self, profile="faults", faults=()):
         ended = {"name": "agent", "state": {"terminated": {"exitCode": self.exit_code}}}
         pods = [{"metadata": {"name": "a"}, "status": {"containerStatuses": [ended]}}]
-        return checker.judge(Evidence([self.group], faults, [self.drill], [self.round], pods, profile))
+        return checker.judge(Evidence([self.group], faults, [self.drill], [self.round], pods, profile, [self.database]))
 
 
 def test_a_faultless_history_passes():
@@ -90,6 +92,8 @@ CHANGES = {
     "the slice goes back": (lambda h: h.route("a", 1, 120), "P4"),
     "the slice leads to a follower": (lambda h: h.route("c", 2, 120), "P4"),
     "the label has a token that nobody held": (lambda h: h.label(120, pod("c", "leader", 9)), "P4"),
+    "a replica lacks an acknowledged row": (lambda h: h.database["held"]["a"].remove(1), "P7"),
+    "a database has no pod left": (lambda h: h.database["held"].clear(), "P7"),
     "a read is stale": (lambda h: h.read("a/1", 118), "P5"),
     "every write is lost": (lambda h: h.read(None, 118), "P5"),
     "a refused write is read": (lambda h: h.read("a/late", 119), "P5"),

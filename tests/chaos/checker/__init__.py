@@ -4,7 +4,7 @@ import statistics
 from collections import Counter, defaultdict
 from functools import partial
 
-from tests.chaos.checker import evidence, leases, record, routing, service
+from tests.chaos.checker import evidence, leases, record, routing, service, writes
 from tests.chaos.checker.tenures import tenures_of
 
 SHOWN = 5  # violations of each check
@@ -80,6 +80,8 @@ def judge(run):
     for name, findings in checks.items():
         for group, tenures in groups:
             report.add(name, group.name, findings(group, tenures))
+    for database in run.databases:
+        report.add("P7", database["group"], writes.none_is_lost(database))
     report.add("crashes", "all", (service.no_restarts if run.profile == "load" else service.no_crashes)(run.pods))
     for group, tenures in groups:
         report.recoveries[group.name] = [service.recovery_time(group, tenures, each) for each in run.rounds]

@@ -26,6 +26,7 @@ class Evidence:
     rounds: list
     pods: list  # every version of every pod, the operator's too
     profile: str
+    databases: list  # see `save` in tests/chaos/databases.py
 
 
 def _lines(path):
@@ -72,4 +73,5 @@ def read(folder):
 
     groups = [group(entry["group"], entry["lease"], entry["nodes"]) for entry in log["group"]]
     pods = [pod for change in watches["pods"] + watches["operators"] for pod in change["changed"].values()]
-    return Evidence(groups, log["fault"], log["drill"], log["round"], pods, log["profile"][0]["name"])
+    databases = [entry for path in folder.glob("databases.jsonl") for entry in _lines(path)]
+    return Evidence(groups, log["fault"], log["drill"], log["round"], pods, log["profile"][0]["name"], databases)

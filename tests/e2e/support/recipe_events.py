@@ -34,7 +34,8 @@ class Deployed:
         """Waits until the stores and the groups are whole, and every node's writes are acknowledged."""
 
         def stores_serve():
-            return all(each.get("status", {}).get("serving") == "3/3" for each in self.world.kube.list("Ensemble"))
+            stores = self.world.kube.list("Ensemble") or self.cluster.system.list("Ensemble")
+            return all(each.get("status", {}).get("serving") == "3/3" for each in stores)
 
         wait_for(stores_serve, "the ensembles", 120, 0.25)
         for recipe in self.recipes:
@@ -161,7 +162,7 @@ def leader_returns_empty(deployed):
         volumes[recipe] = kube.get("PersistentVolumeClaim", f"data-{old.pod}")["metadata"]["uid"]
         uid = recipe.pods[old.pod]["metadata"]["uid"]
         kube.delete("PersistentVolumeClaim", f"data-{old.pod}")
-        assert recipe.kill_server(old.pod)
+        assert recipe.signal_server(old.pod, "KILL")
         kube.delete("Pod", old.pod, grace=0)
         _wait_for_new_pods(recipe, {uid})
     for recipe, old in leaders.items():
@@ -181,7 +182,7 @@ def both_copies_are_down(deployed):
             current = _replicas(recipe, leader)[1]
             replicas_down.enter_context(deployed.isolated(recipe, current))
             leaders_down.enter_context(deployed.isolated(recipe, leader.pod))
-            assert recipe.kill_server(leader.pod) and recipe.kill_server(current)
+            assert recipe.signal_server(leader.pod, "KILL") and recipe.signal_server(current, "KILL")
         down = time.time()
         for recipe, leader in leaders.items():
             world.condition("LeaderElected", "False", recipe.name, saying=_replicas(recipe, leader)[1])
@@ -236,7 +237,7 @@ def all_servers_crash(deployed):
     for recipe in deployed.recipes:
         old = recipe.leader()
         for pod in [*_replicas(recipe, old), old.pod]:
-            assert recipe.kill_server(pod)
+            assert recipe.signal_server(pod, "KILL")
     deployed.first_commits(began)
     return deployed.pauses(began)
 
@@ -263,7 +264,7 @@ def primary_is_killed_with_no_api_server(deployed):
     cluster.stop("control")
     struck = time.time()
     for recipe, leader in leaders.items():
-        assert recipe.kill_server(leader.pod)
+        assert recipe.signal_server(leader.pod, "KILL")
     deployed.first_commits(struck)
     seconds = deployed.pauses(struck)
     cluster.restore()

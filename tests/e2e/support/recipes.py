@@ -14,10 +14,10 @@ RECIPES = {
     "postgres": ("postgresql", "postgresql", 5432, "postgres"),
     "redis": ("redis-replicated", "redis", 6379, "redis-server"),
 }
-# Runs inside a node. Kills the oldest process named $2 in the container whose ID is $1.
-_KILL = """
+# Runs inside a node. Sends the signal $3 to the processes named $2 in the container whose ID is $1. $4 narrows them.
+_SIGNAL = """
 init=$(ctr -n k8s.io tasks list | awk -v id="$1" '$1 == id {print $2}')
-server=$(pgrep --oldest --exact --ns "$init" --nslist pid "$2") && kill -KILL "$server"
+[ "${init:-0}" != 0 ] && pids=$(pgrep $4 --exact --ns "$init" --nslist pid "$2") && { kill "-$3" $pids || [ -z "$4" ]; }
 """
 
 
@@ -95,12 +95,13 @@ class Recipe:
         assert leader.node == node
         return leader
 
-    def kill_server(self, pod):
-        """Whether there was one to kill. It needs no API server."""
-        [status] = self.pods[pod]["status"].get("containerStatuses", [{}])
+    def signal_server(self, pod, signal, everything=False):
+        """To the server's first process, or to all of them. Returns whether there was one. It needs no API server."""
+        body = self.pods.get(pod, {})
+        [status] = body.get("status", {}).get("containerStatuses", [{}])
         container = status.get("containerID", "").rpartition("/")[2]
-        command = ("sh", "-c", _KILL, "sh", container, self._process)
-        return bool(container) and self.world.cluster.try_enter(self.node(pod), *command) is not None
+        command = ("sh", "-c", _SIGNAL, "sh", container, self._process, signal, "" if everything else "--oldest")
+        return bool(container) and self.world.cluster.try_enter(body["spec"]["nodeName"], *command) is not None
 
     def rows(self, writers):
         """{pod: the rows that its server holds, or None}"""
