@@ -68,7 +68,9 @@ def repeat(step, pause):
 
 
 class Handler(StreamRequestHandler):
-    """A client's path is /new/SENT or /kept/SENT: its kind of connection, and when it sent the request.
+    """A client's path is /KIND/SENT/NAME: its kind of connection, when it sent the request, and a unique name.
+
+    The kind is `new`, `kept`, or `parsed` for a kept one through the port whose gate knows HTTP.
 
     /bulk/BYTES is for floods, and is not logged.
     """
@@ -76,14 +78,21 @@ class Handler(StreamRequestHandler):
     def handle(self):
         try:
             while line := self.rfile.readline():
-                while self.rfile.readline().strip():
-                    pass
+                fields = list(iter(lambda: self.rfile.readline().strip(), b""))
                 path, body = line.split()[1].decode(), POD.encode()
                 if path.startswith("/bulk/"):
                     body = bytes(int(path.removeprefix("/bulk/")))
                 elif path != "/healthz":
-                    _, connection, sent = path.split("/")
-                    log("request", sent=float(sent), kept=connection == "kept")
+                    _, kind, sent, name = path.split("/")
+                    tokens = [int(field.split()[1]) for field in fields if field.startswith(b"Tenure-Token:")]
+                    log(
+                        "request",
+                        sent=float(sent),
+                        name=name,
+                        kept=kind != "new",
+                        parsed=kind == "parsed",
+                        tokens=tokens,
+                    )
                 self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body))
         except ConnectionError:
             pass

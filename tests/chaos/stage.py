@@ -16,6 +16,7 @@ from tests.support.waiting import wait_for
 
 APP = (Path(__file__).parent / "app.py").read_text()
 MEMBERS = 3
+PARSED = {"name": "parsed", "port": 81, "targetPort": 8080, "appProtocol": "http"}
 REQUESTS_PER_SECOND = 3  # from each node to each target
 
 
@@ -53,7 +54,7 @@ class Stage:
         self.note("profile", name=self.profile.name)
         for group, backend in self._backends.items():
             ensemble = {"backend": backend, "replicas": 3}
-            world.group(group, ensemble=ensemble, gate=self._gate, **self.profile.spec())
+            world.group(group, ensemble=ensemble, gate=self._gate, ports=[HTTP, PARSED], **self.profile.spec())
             world.workload(group, replicas=MEMBERS, container={"command": ["python3", "-ISc", APP]})
         for group in self.groups:
             world.wait_for_members(MEMBERS, group)
@@ -65,18 +66,22 @@ class Stage:
         if self._with_databases:
             self.databases = Databases(world, self.groups, self._seconds)
         self._load("kept", dict(targets), keep_alive=True)
+        parsed = {}
         for group in self.groups if self._gate == "Proxy" else []:
             # Routes soon leave a deposed member. This Service keeps requests coming to its gate.
-            spec = {"selector": {"app": group}, "ports": [HTTP | {"targetPort": "gate-http"}]}
-            world.kube.create("Service", f"{group}-any", spec=spec)
+            ports = [port | {"targetPort": f"gate-{port['name']}"} for port in (HTTP, PARSED)]
+            world.kube.create("Service", f"{group}-any", spec={"selector": {"app": group}, "ports": ports})
             targets[f"{group}-any"] = world.address(f"{group}-any")
+            parsed |= {f"{group}-{to}:81": world.address(f"{group}-{to}", 81) for to in ("leader", "any")}
         self._load("new", targets)
+        if parsed:
+            self._load("parsed", parsed, keep_alive=True)
         since = time.time()
         wait_for(lambda: not self.trouble(since), "the groups to serve", 90, 0.25)
 
     def _load(self, connection, targets, **options):
         rate = REQUESTS_PER_SECOND * len(targets) * len(self.cluster.nodes)
-        options |= {"path": f"/{connection}/{{sent}}", "timeout": 3, "seconds": self._seconds}
+        options |= {"path": f"/{connection}/{{sent}}/{{name}}", "timeout": 3, "seconds": self._seconds}
         self._loads[connection] = Load(self.cluster, targets, rate, **options)
 
     def __exit__(self, *_):
@@ -149,6 +154,8 @@ class Stage:
         if not any(e.get("status") == 204 and e["time"] > since + 1 for e in self.recent(group)):
             return "no append is accepted"
         for load in self._loads.values():
+            if f"{group}-leader" not in load.targets:
+                continue
             last = {r.node: r for r in load.results[-200:] if r.target == f"{group}-leader" and r.sent > since}
             if unserved := [node for node in load.nodes if node not in last or last[node].pod != leader]:
                 return f"clients on {', '.join(unserved)} do not reach {leader}"

@@ -32,10 +32,11 @@ class History:
             self.group.statuses.append((times[0] + 0.1, {"leader": name, "token": token}))
             self.route(name, token, times[0] + 0.1)
             self.label(times[0] + 0.2, pod(name, "leader", token))
-            self.request(name, times[4])
+            self.request(name, times[4], tokens=[token])
             self.append(f"{name}/1", token, times[4])
             self.read(f"{name}/1", times[5])
         self.request("a", 108)
+        self.route("c", 2, 119, pulse="2:9:suspected")
         self.append("a/late", 1, 118, status=409)
 
     def answer(self, name, token, time, leads=True, valid_ms=250):
@@ -43,8 +44,9 @@ class History:
         self.group.apps["answer"].append({"pod": name, "asked": time, "time": time + 0.01, **seen})
         self.group.apps["answer"].sort(key=lambda answer: answer["time"])
 
-    def request(self, name, sent, answered=True, kept=False):
-        self.group.apps["request"].append({"pod": name, "sent": sent, "time": sent + 0.01, "kept": kept})
+    def request(self, name, sent, answered=True, kept=False, **logged):
+        logged = {"name": f"{name}/{sent}", "kept": kept, "parsed": "tokens" in logged, **logged}
+        self.group.apps["request"].append({"pod": name, "sent": sent, "time": sent + 0.01, **logged})
         result = {"target": "raft-leader", "node": "n1", "sent": sent, "time": sent + 0.02}
         self.group.clients.append(result | {"pod": name if answered else None, "error": None if answered else "EOF"})
 
@@ -58,9 +60,11 @@ class History:
     def label(self, time, *pods):
         self.group.pods.append((time, {each["metadata"]["name"]: each for each in pods}))
 
-    def route(self, name, token, time):
+    def route(self, name, token, time, pulse=""):
         endpoint = {"targetRef": {"name": name}, "conditions": {"ready": True}}
-        self.group.slices.append((time, {"s": pod("s", "", token) | {"endpoints": [endpoint]}}))
+        body = pod("s", "", token) | {"endpoints": [endpoint]}
+        body["metadata"]["annotations"]["mark.tenure.dev/main.pulse"] = pulse
+        self.group.slices.append((time, {"s": body}))
 
     def serve_after_lapsing(self):
         for time in (120.1, 120.2):
@@ -87,6 +91,10 @@ CHANGES = {
     "a request passes a gate too early": (lambda h: h.request("b", 103, answered=False), "P3"),
     "an open connection outlasts the last tenure": (History.serve_after_lapsing, "P3"),
     "a deposed leader answers": (lambda h: h.request("a", 113), "stale answers"),
+    "a request reaches an app twice": (lambda h: h.request("a", 108), "requests"),
+    "a request has no token": (lambda h: h.request("b", 117, tokens=[]), "requests"),
+    "a request has the last tenure's token": (lambda h: h.request("b", 117, tokens=[1]), "requests"),
+    "the slice stays with a standby": (lambda h: h.route("c", 2, 120, pulse="1:9:suspected"), "P4"),
     "two pods have the label": (lambda h: h.label(120, pod("b", "leader", 2), pod("a", "leader", 1)), "P4"),
     "the label goes back": (lambda h: h.label(120, pod("a", "leader", 1)), "P4"),
     "the slice goes back": (lambda h: h.route("a", 1, 120), "P4"),

@@ -4,7 +4,7 @@ import statistics
 from collections import Counter, defaultdict
 from functools import partial
 
-from tests.chaos.checker import evidence, leases, record, routing, service, writes
+from tests.chaos.checker import evidence, leases, record, requests, routing, service, writes
 from tests.chaos.checker.tenures import tenures_of
 
 SHOWN = 5  # violations of each check
@@ -68,6 +68,7 @@ def judge(run):
         "P3": leases.gate_shuts,
         "P4": routing.one_route,
         "P5": record.linearizable,
+        "requests": requests.once_and_with_their_token,
         "stale answers": leases.no_stale_answers,
         "stale writes": record.no_stale_writes,
         "recovery": partial(service.recovers, rounds=run.rounds),
