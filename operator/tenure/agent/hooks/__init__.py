@@ -45,7 +45,7 @@ async def run(
             stopping.stop()
         membership.set_ineligible(SOURCE, None, election=DEFAULT_ELECTION)
 
-    if settings.hooks_container:
+    if settings.has_hooks:
         membership.set_ineligible(SOURCE, NOT_LISTED, election=DEFAULT_ELECTION)
     async with asyncio.TaskGroup() as tasks:
         unsubscribe = membership.subscribe(read_roster)

@@ -62,13 +62,14 @@ class HookCaller:
                 "TENURE_LEADER": leader,
                 "TENURE_LEADER_ADDRESS": address,
             }
-            output = await self._execute(hook, call.token, variables)
+            output = await self._execute(hook, None if call.name is HookName.POSITION else call.token, variables)
         else:
             body = {"token": call.token, "member": self.settings.member, "leader": leader, "leaderAddress": address}
             output = await self._post(hook, call.token, body)
         return parse_position(output) if call.name is HookName.POSITION else EMPTY
 
-    async def _execute(self, hook: Hook, token: int, variables: Mapping[str, str]) -> str:
+    async def _execute(self, hook: Hook, token: int | None, variables: Mapping[str, str]) -> str:
+        """The runner refuses a `token` below one that it has seen. `position` changes nothing, so it has none."""
         if self.runner is None:
             where = f"a container {self.container!r} with" if self.container else "a container with"
             raise HookFailed(f"this pod was made without {where} the runner, so it must be replaced")

@@ -222,7 +222,7 @@ class Promoter:
 
     def _next_hook(self, now: float) -> HookCall | None:
         known, app, holding = self.known, self.app, self.holding
-        if not app.running:
+        if not app.running or not known.newest_token:  # a hook may refuse a token below one that it has seen
             return None
         if self._should_demote() and (now >= app.retry_at(HookName.DEMOTE) or not app.demote_tried):
             return HookCall(HookName.DEMOTE, known.newest_token)

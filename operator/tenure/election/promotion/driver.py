@@ -141,6 +141,7 @@ class Promotion:
         self._was_on_roster |= is_on_roster
         known.leaving = self._is_leaving() or (self._was_on_roster and not is_on_roster)
         known.record, known.held_token = election.record, election.held_token()
+        known.newest_token = max(known.newest_token, known.record.token if known.record else 0)
         known.past_promoting = election.phase not in (Phase.FOLLOWING, Phase.PROMOTING)
         known.can_lead, known.pinned = election.candidacy.may_lead, election.pinned
 

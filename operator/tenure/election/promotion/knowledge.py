@@ -28,6 +28,7 @@ class Knowledge:
     roster: Roster = field(default_factory=Roster)
     roster_version: str = ""
     record: Record | None = None  # the newest of the election "main"
+    newest_token: int = 0  # of any record that has been seen; 0 until one has
     held_token: int | None = None
     past_promoting: bool = False  # the gate of `held_token` may have opened
     can_lead: bool = False
@@ -44,10 +45,6 @@ class Knowledge:
     def learn_own_report(self, stored: Stored[MemberReport], *, unless_newer_than: str | None) -> None:
         if self.reports[self.me.name].version == unless_newer_than:
             self.reports[self.me.name] = stored
-
-    @property
-    def newest_token(self) -> int:
-        return self.record.token if self.record else 0
 
     @property
     def ended_through(self) -> int:
