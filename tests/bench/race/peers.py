@@ -5,7 +5,7 @@ import json
 from datetime import datetime
 from pathlib import Path
 
-from tests.e2e.support.kube import UNREACHABLE, is_ready
+from tests.e2e.support.kube import is_ready
 from tests.support.waiting import wait_for
 
 IMAGE = "tenure-peers:dev"
@@ -58,8 +58,12 @@ class Peer:
     def _role(self, pod):
         return self.world.pods.now.get(pod, {}).get("metadata", {}).get("labels", {}).get("role")
 
-    def _lock(self, root, plural):
-        return self.world.kube.open("GET", f"/{root}/namespaces/{self.world.namespace}/{plural}/{self._scope}").json()
+    def _address(self, pod):
+        return self.world.pods.now[pod]["status"]["podIP"]
+
+    def _lock(self, root, plural, suffix=""):
+        path = f"/{root}/namespaces/{self.world.namespace}/{plural}/{self._scope}{suffix}"
+        return self.world.kube.open("GET", path).json()
 
 
 class ClientGo(Peer):
@@ -73,7 +77,7 @@ class ClientGo(Peer):
         return 0.25 if self._tuned else 2.0
 
     def load(self, nodes):
-        return self.world.load(self._scope, rate=60 if self._tuned else 20, nodes=nodes, timeout=1)
+        return self.world.load(self._scope, rate=60 if self._tuned else 20, nodes=nodes, timeout=5)
 
     def renewed_at(self):
         lease = self._lock("apis/coordination.k8s.io/v1", "leases")["spec"]
@@ -108,95 +112,3 @@ class ClientGo(Peer):
 
         pods = self.world.pods.now
         return all(pod in pods and is_ready(pods[pod]) for pod in self._pods) and all(map(waits, self._pods[1:]))
-
-
-class Patroni(Peer):
-    """A primary and a replica. The leader writes its Service's Endpoints, which is quicker than moving a label.
-
-    Tuned is the least that its rule loop_wait + 2 * retry_timeout <= ttl leaves in whole seconds. Debian 12's 3.0.2
-    takes that; newer releases raise any ttl to 20.
-    """
-
-    DEFAULT, TUNED = "Patroni, defaults (30 s)", "Patroni, tuned (3 s)"
-    MEMBERS, ROLE = 2, "master"
-
-    @property
-    def period(self):
-        return 1.0 if self._tuned else 10.0
-
-    def load(self, nodes=None):
-        # Each connection is a new server process, so there are fewer of them.
-        return self.world.load((self._scope, 5432), rate=30, nodes=nodes, timeout=1, protocol="postgres")
-
-    def renewed_at(self):
-        lock = self._lock("api/v1", "endpoints")["metadata"]["annotations"]
-        assert lock["leader"] == self.leader, lock
-        return datetime.fromisoformat(lock["renewTime"]).timestamp()
-
-    def wait_for_replica(self):
-        wait_for(self._followers_wait, f"the replica of {self.leader}", 90, 0.25)
-
-    def switch_over(self):
-        """As `patronictl switchover` does it. Returns the new leader."""
-        old, self.leader = self.leader, self._replica
-        self._rest(old, "POST", "switchover", {"leader": old, "candidate": self.leader}).read()
-        return self.leader
-
-    @property
-    def _replica(self):
-        return next(pod for pod in self._pods if pod != self.leader)
-
-    def _rest(self, pod, method, path, body=None):
-        return self.world.kube.open(method, self.world.kube.path("Pod", f"{pod}:8008/proxy/{path}"), body)
-
-    def _service(self):
-        return {"ports": [{"name": "postgresql", "port": 5432}]}
-
-    def _pod(self, name):
-        config = {
-            "name": name,
-            "scope": self._scope,
-            "kubernetes": {
-                "namespace": self.world.namespace,
-                "labels": {"app": "peer"},
-                "use_endpoints": True,
-                "pod_ip": "$(ADDRESS)",
-                "ports": self._service()["ports"],
-            },
-            "restapi": {"listen": "0.0.0.0:8008", "connect_address": "$(ADDRESS):8008"},
-            "bootstrap": {
-                "dcs": {"ttl": 3, "loop_wait": 1, "retry_timeout": 1} if self._tuned else {},
-                "initdb": ["no-sync"],
-            },
-            "postgresql": {
-                "listen": "0.0.0.0:5432",
-                "connect_address": "$(ADDRESS):5432",
-                "data_dir": "/data/postgres",
-                "pgpass": "/data/pgpass",
-                "parameters": {"unix_socket_directories": "/data"},
-                "basebackup": [{"checkpoint": "fast"}, "no-sync"],
-                "authentication": {"superuser": {"username": "postgres"}, "replication": {"username": "replicator"}},
-                "pg_hba": ["local all all trust", "host all all all trust", "host replication all all trust"],
-            },
-            "watchdog": {"mode": "off"},
-        }
-        container = {
-            "name": "patroni",
-            "image": IMAGE,
-            "command": ["sh", "-c", "PATH=`echo /usr/lib/postgresql/*/bin`:$PATH exec patroni"],
-            "env": [
-                {"name": "ADDRESS", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
-                {"name": "PATRONI_CONFIGURATION", "value": json.dumps(config)},
-            ],
-            "volumeMounts": [{"name": "data", "mountPath": "/data"}],
-        }
-        volumes, nobody = [{"name": "data", "emptyDir": {}}], {"runAsUser": 65534, "runAsGroup": 65534}
-        return {"containers": [container], "volumes": volumes, "securityContext": nobody}
-
-    def _followers_wait(self):
-        try:
-            standbys = self._rest(self.leader, "GET", "patroni").json().get("replication", [])
-        except UNREACHABLE:
-            return False
-        streams = any((s["application_name"], s["state"]) == (self._replica, "streaming") for s in standbys)
-        return streams and self._role(self._replica) == "replica"
