@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from tenure.common import clock, names
 from tenure.controller.ensembles.identity import EnsembleId, store_identity
 from tenure.controller.groups import lookups, objects
+from tenure.controller.groups.binding import binding_of
 from tenure.controller.groups.children import Fault
 from tenure.controller.groups.routing import marks, services
 from tenure.controller.groups.status import jobs, promotion, report
@@ -116,19 +117,23 @@ class StatusReporter:
         return Condition("Ready", True, "EnsembleServes", f"Ensemble {kinds.name_of(ensemble)} serves")
 
     def _why_no_ensemble(self, group: Obj) -> Condition:
-        wanted, shared = EnsembleId.for_group(group), objects.spec_of(group).ensemble_ref
-        named = self._context.cache.get(ENSEMBLES, *wanted)
+        wanted, shared = EnsembleId.for_group(group), (bound := binding_of(group)) and not bound.own
+        named, name = self._context.cache.get(ENSEMBLES, *wanted), wanted.seen_from(kinds.key_of(group)[0])
         if named and shared:
             message = (
-                f"Ensemble {wanted.name} was made again as {store_identity(named)}, and this group's pods elect on"
+                f"Ensemble {name} was made again as {store_identity(named)}, and this group's pods elect on"
                 f" {group['status']['store']}. Make it as it was, or remove the pods and make the group again."
             )
             return Condition("Ready", False, "StoreChanged", message)
         if named:
-            message = f"Ensemble {wanted.name} belongs to something else. Delete it, or share it through ensembleRef."
+            message = f"Ensemble {name} belongs to something else. Delete it, or share it through ensembleRef."
             return Condition("Ready", False, "NameTaken", message)
+        served = self._context.options.namespaces
+        if served and wanted.namespace not in served:
+            message = f"Ensemble {name} is not served: add {wanted.namespace} to the chart's watchNamespaces."
+            return Condition("Ready", False, "EnsembleMissing", message)
         remedy = "Create it." if shared else "The condition Synced says why."
-        return Condition("Ready", False, "EnsembleMissing", f"Ensemble {wanted.name} does not exist. {remedy}")
+        return Condition("Ready", False, "EnsembleMissing", f"Ensemble {name} does not exist. {remedy}")
 
     def _mark_faults(self, group: Obj) -> Iterator[Fault]:
         marked = [("Pod", pod.reference) for pod in lookups.pods_of(self._context, group)]
