@@ -1,5 +1,6 @@
 """What one operator replica remembers of one group between reconciles."""
 
+import asyncio
 from collections.abc import Callable
 
 from tenure.controller.groups import lookups, objects
@@ -37,6 +38,7 @@ class GroupState:
         self._context = context
         self._group = group
         self._changed = changed
+        self._turn = asyncio.Lock()  # of the routers, at writing pods and status
 
     def follow(self, group: Obj, store: Store | None) -> list[str]:
         """Watches the group's elections in `store`. Returns those that it did not watch before."""
@@ -48,7 +50,7 @@ class GroupState:
         elections, known = objects.routed_elections(group), set(self.watcher.trackers)
         self.watcher.track({name: latches.get(name, "") for name in elections}, has_hooks=spec.hooks is not None)
         self.routers = {
-            name: self.routers.get(name) or ElectionRouter(self._context, name, lambda: self._changed(None))
+            name: self.routers.get(name) or ElectionRouter(self._context, name, lambda: self._changed(None), self._turn)
             for name in elections
         }
         return [name for name in elections if name not in known]
