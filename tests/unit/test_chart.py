@@ -119,6 +119,16 @@ def test_a_namespace_list_leaves_no_right_to_pods_or_secrets_elsewhere():
     assert {each["metadata"]["namespace"] for each in objects if each["kind"] == "Role"} == {"a", "b", "system"}
 
 
+def test_the_shared_ensemble_is_a_setting_of_the_operator_and_its_namespace_is_served():
+    objects = render("--set", "watchNamespaces={a},sharedEnsemble.enabled=true,sharedEnsemble.spec.replicas=5")
+    (container,) = only(objects, "Deployment")["spec"]["template"]["spec"]["containers"]
+    variables = {each["name"]: each["value"] for each in container["env"]}
+    assert (variables["TENURE_SHARED_ENSEMBLE"], variables["TENURE_WATCH_NAMESPACES"]) == ('{"replicas":5}', "a,system")
+    roles = [each["metadata"] for each in objects if each["kind"] == "Role"]
+    assert {each["namespace"] for each in roles if each["name"] == "tenure"} == {"a", "system"}
+    assert "Ensemble" not in {each["kind"] for each in objects}
+
+
 def test_alerts_fire_for_a_leaderless_group_but_not_for_an_empty_one_or_on_one_replicas_word(everything, tmp_path):
     (tmp_path / "rules.yaml").write_text(yaml.safe_dump(only(everything, "PrometheusRule")["spec"]))
     promtool("check", "rules", tmp_path / "rules.yaml")

@@ -28,6 +28,7 @@ from tenure.store.base import Refused, Store, StoreError
 log = logging.getLogger(__name__)
 
 _RESTORE_RETRY = 1.0
+_PURGE_RETRY = 2.0
 _STARTUP_SECONDS = 10.0  # an Ensemble that is first seen this soon was there before the operator
 # Timers stop while a machine is suspended, but certificates go on ageing, so no wait for a renewal is longer.
 _LONGEST_WAIT = 3600.0
@@ -45,6 +46,7 @@ class Ensembles:
         self._failures = LogOnce(log)
         self._started: float | None = None
         self._queue = context.queue("ensemble", self._reconcile, longest_retry=5.0)
+        self._purges = context.queue("purge", self._purge)
         context.tasks.append(self._close_at_exit)
 
     def subscribe(self, callback: Callable[[str, str], object]) -> None:
@@ -55,6 +57,19 @@ class Ensembles:
         """The operator's shared client. It is replaced when the address or the credential changes."""
         reconciler = self._reconciler(namespace, name)
         return reconciler.store if reconciler else None
+
+    def purge_later(self, group: Obj) -> None:
+        """Removes a deleted group's keys once its store answers, since the Ensemble may outlive it by years."""
+        if bound := binding_of(group):
+            self._purges.add(*bound.key, Keys.of(*key_of(group), uid_of(group)).prefix)
+
+    async def _purge(self, namespace: str, name: str, prefix: str) -> float | None:
+        if self._context.cache.get(ENSEMBLES, namespace, name) is None:
+            return None
+        if not (reconciler := self._reconciler(namespace, name)) or not reconciler.serving or not reconciler.store:
+            return _PURGE_RETRY
+        await reconciler.store.purge(prefix)
+        return None
 
     def address(self, group: Obj) -> str | None:
         """For the group's agents. None while it is not bound, or its Ensemble is missing, invalid or elsewhere."""

@@ -39,11 +39,17 @@ def warning_for(group: Obj, pods: Sequence[MemberPod]) -> str | None:
 
 
 class Deletion:
-    """The deletion of one group. `store` gives the client as it is at that moment, since it may come or go."""
+    """The deletion of one group. `store` gives the client as it is at that moment, since it may come or go.
 
-    def __init__(self, context: OperatorContext, store: Callable[[], Store | None]) -> None:
+    `purge_later` is called if the group goes while its keys may still be in the store.
+    """
+
+    def __init__(
+        self, context: OperatorContext, store: Callable[[], Store | None], purge_later: Callable[[Obj], None]
+    ) -> None:
         self._context = context
         self._store = store
+        self._purge_later = purge_later
         self._quiet_at: float | None = None  # the time from which no holder can be left
         self._closed = False
 
@@ -58,8 +64,8 @@ class Deletion:
             return left
         if fault := await _attempt(UNLABEL_LIMIT, lambda: self._unlabel(group)):
             log.warning("%s/%s: role labels may be left on its pods: %s", *kinds.key_of(group), fault)
-        if self._closed and (fault := await _attempt(PURGE_LIMIT, lambda: self._purge(group))):
-            log.warning("%s/%s: its keys may be left in the ensemble: %s", *kinds.key_of(group), fault)
+        if not self._closed or await _attempt(PURGE_LIMIT, lambda: self._purge(group)):
+            self._purge_later(group)
         while current := lookups.current(self._context, group):
             others = [each for each in current["metadata"].get("finalizers", ()) if each != objects.FINALIZER]
             try:

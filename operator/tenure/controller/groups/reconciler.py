@@ -140,7 +140,8 @@ class GroupReconciler:
             return None
         with suppress(ValidationError):
             self._follow_store(group)
-        begun = kinds.uid_of(group), deletion.Deletion(self._context, partial(self._store, group))
+        store = partial(self._store, group)
+        begun = kinds.uid_of(group), deletion.Deletion(self._context, store, self._ensembles.purge_later)
         return await self._deletions.setdefault(kinds.key_of(group), begun)[1].advance(group)
 
     async def _check_spec(self, group: Obj) -> bool:
