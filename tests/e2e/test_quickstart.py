@@ -27,8 +27,8 @@ def test_the_quickstart_sends_every_request_to_the_labelled_pod(world):
     leader = assert_only_the_labelled_pod_answers(world)
 
     world.condition("Ready", "True", GROUP)
-    header, row = (line.split() for line in world.kubectl("get", "lg").stdout.splitlines())
-    shown = dict(zip(header, row, strict=True))
+    header, row = world.kubectl("get", "lg").stdout.splitlines()
+    shown = {column[0]: row[column.start() :].partition(" ")[0] for column in re.finditer(r"\S+", header)}
     assert [shown[key] for key in ("LEADER", "TOKEN", "MEMBERS", "READY")] == [
         leader.pod,
         str(leader.token),

@@ -42,7 +42,14 @@ def twin_of(name):
 
 TWINS = [{**HTTP, "name": "longest-10"}, {"name": twin_of("longest-10"), "port": 81}]
 # Each spec, then the field and the cause that its refusal must name.
+AWAY = {"name": "shared", "namespace": "elsewhere"}
 REFUSED = [
+    (
+        {"ensembleRef": AWAY, "elections": [{"name": "a", "curatorLatch": "/a"}]},
+        "spec.elections",
+        "another namespace's",
+    ),
+    ({"ensemble": ZOOKEEPER | {"allowedNamespaces": {"selector": {}}}}, "allowedNamespaces", "its one credential"),
     ({"ports": [{**HTTP, "appProtocol": "HTTP 1.1"}]}, "ports[0].appProtocol"),
     ({"ports": [{**HTTP, "idleAfter": "50"}]}, "ports[0].idleAfter", "from 1ms to 5m"),
     ({"leaseDuration": "10ms"}, "spec.leaseDuration", "from 1s to 5m"),
@@ -256,6 +263,15 @@ def test_a_group_cannot_move_to_another_store(groups):
     assert editing("outside", ensemble={"external": {"connect": "other.invalid:2181/one/"}}) == ""
     assert groups.create({"ensembleRef": {"name": "one"}}, "sharing") == ""
     assert "spec.ensembleRef" in editing("sharing", ensembleRef={"name": "another"})
+    assert "spec.ensembleRef" in editing("sharing", ensembleRef={"namespace": "another"})
+    assert groups.create({"ensembleRef": AWAY}, "away") == ""
+    assert "spec.ensembleRef" in editing("away", ensembleRef={"namespace": "another"})
+    assert "spec.ensembleRef" in editing("away", ensembleRef={"namespace": None})
+
+    assert groups.create({}, "bound") == groups.patch("bound/status", status={"ensemble": AWAY | {"own": False}}) == ""
+    assert "cannot be added" in editing("bound", ensemble={})
+    for change in (None, {"name": "another"}, {"namespace": "another"}):
+        assert "cannot change" in groups.patch("bound/status", status={"ensemble": change})
 
 
 def test_what_the_last_release_stored_stays_valid_and_editable(each_api_server):
