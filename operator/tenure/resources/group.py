@@ -220,6 +220,3 @@ class GroupSpec(Model):
     def election_names(self) -> list[str]:
         """Every declared election, with `main` first."""
         return list(dict.fromkeys([names.DEFAULT_ELECTION, *(election.name for election in self.elections)]))
-
-    def ensemble_name(self, group: str) -> str:
-        return self.ensemble_ref.name if self.ensemble_ref else group
