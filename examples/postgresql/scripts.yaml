@@ -197,8 +197,9 @@ data:
       exit 1
     fi
     if [ "$way" != stream ]; then
-      # This proves that the leader is there before any data is given up. pg_rewind needs it too.
-      sql_on "$leader" -c CHECKPOINT
+      # Data is given up only for that of this tenure's primary. pg_rewind needs the checkpoint.
+      epoch=$(sql_on "$leader" -c CHECKPOINT -c 'SELECT max(token) FROM tenure.epochs WHERE NOT pg_is_in_recovery()')
+      [ "$epoch" = "$TENURE_TOKEN" ] || { echo "$TENURE_LEADER is no longer the primary" >&2; exit 1; }
       lock_data INT
       # A rewound server starts from a WAL file that the leader may have removed.
       if [ "$way" = clone ] || ! pg_rewind -D "$new" --source-server "$leader" || { [ -e "$new/backup_label" ] &&

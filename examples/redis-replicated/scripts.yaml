@@ -93,17 +93,20 @@ data:
     # The epoch is a function: it is replicated like a key, but FLUSHALL and eviction leave it alone.
     library="#!lua name=tenure\\nredis.register_function{function_name='tenure_epoch', flags={'no-writes'},"
     library="$library callback=function() return '$TENURE_TOKEN' end}"
+    # Followers log in as a user that only this tenure's primary has, so they never copy whoever gets its address next.
+    hash=$(printf %s "$REDISCLI_AUTH" | sha256sum)
     limit=$(redis -e CONFIG GET maxmemory | tail -n 1)
     # All of this goes in one write, so nothing comes in between. A full server would refuse the function.
     printf '%s\r\n' 'CONFIG SET maxmemory 0' 'REPLICAOF NO ONE' "FUNCTION LOAD REPLACE \"$library\"" \
-      "CONFIG SET maxmemory $limit" | redis --pipe
+      "CONFIG SET maxmemory $limit" "ACL SETUSER tenure-$TENURE_TOKEN on #${hash%% *} +psync +replconf +ping" | redis --pipe
 
   follow: |
     #!/bin/sh
     . "$(dirname "$0")/common"
-    await_server
+    "$here/demote"
     rm -f final
     sync .
+    redis -e CONFIG SET masteruser "tenure-$TENURE_TOKEN"
     redis -e REPLICAOF "$TENURE_LEADER_ADDRESS" 6379
 
   ready: |

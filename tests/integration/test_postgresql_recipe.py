@@ -126,6 +126,8 @@ def test_a_standby_is_cloned_if_its_timeline_only_shares_a_number_or_its_wal_is_
     a.run("promote", token=11)
     b.run("promote", token=12)
     assert a.sql("SELECT max(timeline) FROM tenure.epochs") == b.sql("SELECT max(timeline) FROM tenure.epochs")
+    assert "the-leader is no longer the primary" in a.attempt("follow", leader=b, token=13)[2]
+    assert a.numbers()[0] == 11
     assert a.follow(b, 12).endswith("clone")
 
     a.run("demote")

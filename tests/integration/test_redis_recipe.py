@@ -70,7 +70,10 @@ def test_a_handover_copies_nothing_and_reaches_a_replica_that_was_behind(server)
 def test_a_primary_that_restarts_empty_wipes_no_replica(server):
     a, b = pair(server)
     assert a.crash().wipe().start().position() == "empty"
-    wait_for(lambda: "NOMASTERLINK" in b.log, "the replica to be refused")
+    # Not even if it is a primary, as a stranger at the same address would be.
+    a.call("REPLICAOF", "NO", "ONE")
+    refusals = b.log.count("WRONGPASS")
+    wait_for(lambda: b.log.count("WRONGPASS") > refusals, "the replica to be refused")
     assert (b.numbers()[0], b.call("KEYS", "*"), b.attempt("ready")[0]) == (10, ["one"], 1)
     b.run("promote", token=11)
     a.follow(b, 11)
