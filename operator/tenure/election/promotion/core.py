@@ -78,6 +78,7 @@ class Promoter:
         self.holding: Holding | None = None
         self.running: HookCall | None = None
         self._void = False  # the app has restarted since `running` began, so its result means nothing
+        self._ended_through = 0  # no tenure up to this token can acknowledge another write
         self._confirmed = 0  # the token that the next run of `follow` may be for
         self._chase: tuple[object, float] = None, 0.0  # what the leader waits for this member to reach, and since when
         self._state_writer, self._report_writer = _Writer(), _Writer()
@@ -211,6 +212,8 @@ class Promoter:
 
     def _track_tenure(self, now: float) -> None:
         known = self.known
+        shut = self.holding.token if self.holding and self.holding.stage is Stage.HANDING_OVER else 0
+        self._ended_through = max(self._ended_through, known.ended_through, shut)
         if known.held_token is None:
             self.holding = None
         elif self.holding is None or self.holding.token != known.held_token:
@@ -285,11 +288,6 @@ class Promoter:
     def _first_position(self, state: PromotionState) -> Position:
         # Only `copies` obliges `promote` to write an epoch.
         return Position(state.token if self.known.hooks.copies else 0, 0)
-
-    @property
-    def _ended_through(self) -> int:
-        shut = self.holding.token if self.holding and self.holding.stage is Stage.HANDING_OVER else 0
-        return max(self.known.ended_through, shut)
 
     # Whom to follow
 
