@@ -20,11 +20,11 @@ def row(backend, lease=2, with_store_leader=False):
 class Tenure:
     """Three members, one on each node, behind the leader Service and a user's own."""
 
-    def __init__(self, world, lease=2, with_store_leader=False):
+    def __init__(self, world, lease=2, with_store_leader=False, **spec):
         self.world, self.name, self.period = world, row(world.backend, lease, with_store_leader), lease / 4
         self._lease, self._with_store_leader = lease, with_store_leader
         spread = world.template()["spec"]["topologySpreadConstraints"][0] | {"whenUnsatisfiable": "DoNotSchedule"}
-        world.group(leaseDuration=f"{lease}s")
+        world.group(leaseDuration=f"{lease}s", **spec)
         world.workload(topologySpreadConstraints=[spread])
         world.service("mine", publishNotReadyAddresses=True)
 
