@@ -14,6 +14,10 @@ def a_group_does_not_follow_its_ensemble_to_another_store(world):
         delete_under_its_groups(world, "shared")
         world.kube.create("Ensemble", "shared", spec=spec)
 
+    delete = "delete", "ensemble/shared", "--dry-run=server"
+    assert "is deleted once they have gone" in world.kubectl(*delete).stderr
+    assert "Delete them first" in world.kubectl(*delete, "--cascade=foreground", check=False).stderr
+
     first, template = world.leader(), world.template(log=False)
     make_again(backend="ZooKeeper", external={"connect": "no-such-zk/elsewhere"})
     assert world.condition("Ready", "False", saying="under /elsewhere")["reason"] == "StoreChanged"

@@ -56,9 +56,9 @@ webhooks:
     rules:
       - {apiGroups: [tenure.dev], apiVersions: ["*"], resources: [leadershipgroups], operations: [DELETE], scope: Namespaced}
     {{- include "tenure.watchedOnly" . | nindent 4 }}
-  # An Ensemble in use has a finalizer. One webhook says so, and one refuses the deletions that it would not hold back.
+  # These refuse the deletion of an Ensemble in use, or warn that its finalizer will delay it.
   {{- $foreground := "has(request.options.propagationPolicy) && request.options.propagationPolicy == 'Foreground'" }}
-  {{- range $handler, $condition := dict "warn-of-waiting" (printf "!(%s)" $foreground) "refuse-cascade" $foreground }}
+  {{- range $handler, $condition := dict "guard-ensemble" (printf "!(%s)" $foreground) "guard-ensemble-cascade" $foreground }}
   - name: {{ $handler }}.tenure.dev
     admissionReviewVersions: [v1]
     sideEffects: None

@@ -57,7 +57,8 @@ def register(context: OperatorContext, groups: GroupReconciler, ensembles: Ensem
     if webhook:
         _on_pod_creation(context, webhook)
         _on_group_deletion(context, groups)
-        _on_ensemble_deletion(context)
+        _on_ensemble_deletion(context, "guard-ensemble", foreground=False)
+        _on_ensemble_deletion(context, "guard-ensemble-cascade", foreground=True)
 
 
 def _on_event(context: OperatorContext, kind: Kind) -> None:
@@ -93,16 +94,15 @@ def _on_group_deletion(context: OperatorContext, groups: GroupReconciler) -> Non
         warnings.extend(groups.deletion_warnings(*kinds.key_of(dict(body))))
 
 
-def _on_ensemble_deletion(context: OperatorContext) -> None:
-    resource, registry = kinds.ENSEMBLES.resource, context.watches.admission.registry
+def _on_ensemble_deletion(context: OperatorContext, path: str, *, foreground: bool) -> None:
+    """kopf does not pass on a request's options, so the chart sends foreground deletions to a path of their own."""
+    registry = context.watches.admission.registry
 
-    @kopf.on.validate(*resource, id="warn-of-waiting", operations=["DELETE"], registry=registry)
-    async def warn_of_waiting(body: kopf.Body, warnings: list[str], **_: Any) -> None:
-        if holders := usage.holders(context, *kinds.key_of(dict(body))):
-            warnings.append(f"{holders}. It goes on serving, and is deleted once they have gone.")
-
-    @kopf.on.validate(*resource, id="refuse-cascade", operations=["DELETE"], registry=registry)
-    async def refuse_cascade(body: kopf.Body, **_: Any) -> None:
-        """Called for a foreground deletion, which removes the nodes and their volumes whatever finalizer there is."""
-        if holders := usage.holders(context, *kinds.key_of(dict(body))):
-            raise kopf.AdmissionError(f"{holders}. Delete them first.", HTTPStatus.CONFLICT)
+    @kopf.on.validate(*kinds.ENSEMBLES.resource, id=path, operations=["DELETE"], registry=registry)
+    async def guard(body: kopf.Body, warnings: list[str], **_: Any) -> None:
+        try:
+            warnings.extend(await usage.review_deletion(context, dict(body), foreground=foreground))
+        except usage.InUse as error:
+            raise kopf.AdmissionError(str(error), HTTPStatus.CONFLICT) from None
+        except ApiError as error:
+            raise kopf.AdmissionError(f"cannot read the Ensemble's namespace: {error}") from None
