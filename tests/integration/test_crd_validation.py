@@ -104,6 +104,11 @@ REFUSED = [
     ({"jobs": [job("TZ=UTC 0 9 * * *")]}, "spec.jobs[0].schedule", "timeZone"),
     ({"jobs": [job(election="other")]}, "spec.jobs", "spec.elections"),
     ({"jobs": [job(httpPost={"port": 1, "path": "/a\r\nX: y"})]}, "spec.jobs[0].httpPost.path", "start"),
+    ({"jobs": [job(exec={"command": ["true"]})]}, "spec.jobs[0]", "exactly one of httpPost and exec"),
+    ({"jobs": [{"name": "a", "schedule": "@daily"}]}, "spec.jobs[0]", "exactly one of httpPost and exec"),
+    ({"runOnLeader": [{"container": "a", "election": "other"}]}, "spec.runOnLeader", "spec.elections"),
+    ({"runOnLeader": [{"container": "a", "grace": "2h"}]}, "spec.runOnLeader[0].grace", "to 1h"),
+    ({"runOnLeader": [{"container": "a"}, {"container": "a"}]}, "spec.runOnLeader[1]", "Duplicate"),
     ({"jobs": [job(catchUp="None")]}, "spec.jobs[0].catchUp", "Latest"),
     ({"jobs": [job(retries=-1)]}, "spec.jobs[0].retries", "0"),
     ({"jobs": [with_headers({"name": "A"})]}, "httpHeaders[0]", "exactly one"),
@@ -143,6 +148,7 @@ LARGEST = {
     "jobs": [job("0," * 110 + "0 0 9 ? * MON", name=f"j{n}", election="e15", startingDeadline="1h") for n in range(32)],
 }
 ADMITTED = [
+    {"runOnLeader": [{"container": "a"}], "jobs": [{"name": "a", "schedule": "@daily", "exec": {"command": ["x"]}}]},
     {"ports": [{**HTTP, "appProtocol": "kubernetes.io/h2c"}, {"name": "db", "port": 5432, "idleAfter": "1.5s"}]},
     None,
     LARGEST,
