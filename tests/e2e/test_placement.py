@@ -88,7 +88,7 @@ def test_a_paused_group_waits_for_a_leader_whose_agent_is_lost_until_a_transfer(
     world.group(paused=True)
     world.workload(replicas=2, shareProcessNamespace=True)
     (other,) = set(candidates(world, 2)) - {(leader := world.leader()).pod}
-    world.condition("Paused", "True", saying="tenure resume")
+    world.kubectl("wait", "lg/app", '--for=jsonpath={.status.conditions[?(@.type=="Paused")].reason}=Paused')
     world.kubectl("exec", leader.pod, "-c", "app", "--", "python3", "-c", FREEZE_AGENT)
     assert leader.pod in world.condition("LeaderElected", "False", saying="the group is paused")["message"]
     assert "Paused=True" in world.tenure("status", "app", check=False).stdout

@@ -43,7 +43,7 @@ class Rebalancer:
         if state != stored:
             if await _record_review(store, keys, state, version, [m for m in stored.moves if m not in state.moves]):
                 await self._report_setbacks(group, roster, stored, state)
-            return 0.0
+            return POLL_RETRY
         move = placement.next_move(view, state, since, after_ms, clock.now(), clock.unix_ms())
         if not isinstance(move, Move):
             return move
