@@ -58,7 +58,10 @@ class Runner:
 
     def _turn(self) -> None:
         if self._link is None and now() >= self._connect_at:
-            self._connect()
+            if self._on_leader and self._main:  # a new agent may count on finding a standby
+                self._connect_at = now() + RECONNECT_PAUSE
+            else:
+                self._connect()
         link = self._link
         reading = [fd for output in self._outputs for fd in output.readers] + ([link.fileno()] if link else [])
         until = min((order.stop_at for order in self._orders if not order.tree), default=math.inf)

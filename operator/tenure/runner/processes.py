@@ -24,7 +24,8 @@ if sys.platform == "linux":
 
 def adopt_orphans() -> None:
     """From now on no descendant can leave this process's tree, not even by forking twice."""
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    if os.getpid() != 1:  # which adopts them anyway, and QEMU's emulation of another processor refuses the call
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def signal_at_parents_death(signum: int) -> None:

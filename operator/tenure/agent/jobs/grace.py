@@ -10,9 +10,13 @@ APP_SHUTDOWN = 5.0  # left of the grace period after the handover, for the app t
 
 
 class GracePeriod:
-    """`seconds` is the pod's own grace period, or 0 if its app does not wait for the handover."""
+    """`seconds` is the pod's own grace period, or 0 if its app does not wait for the handover.
 
-    def __init__(self, membership: Membership, seconds: float) -> None:
+    `command_grace` is what a `runOnLeader` command may take to stop.
+    """
+
+    def __init__(self, membership: Membership, seconds: float, command_grace: float = 0.0) -> None:
+        self._shutdown = max(APP_SHUTDOWN, command_grace)
         self._membership = membership
         self._seconds = seconds
         self._began_at: float | None = None
@@ -35,4 +39,4 @@ class GracePeriod:
         if seconds and member and member.grace_period_ms is not None:
             seconds = member.grace_period_ms / 1000  # a deletion may give more or less than the pod's spec
         drain = roster.drain_timeout_ms / 1000 if roster else 0.0
-        return self._began_at + seconds - drain - APP_SHUTDOWN - clock.now()
+        return self._began_at + seconds - drain - self._shutdown - clock.now()

@@ -64,7 +64,8 @@ async def run(
 
         return ExecRunner(membership, containers or {})
 
-    wall_clock, grace = SteadyWallClock(), GracePeriod(membership, settings.grace_period)
+    command_grace = max((each.grace_ms for each in settings.leader_commands), default=0) / 1000
+    wall_clock, grace = SteadyWallClock(), GracePeriod(membership, settings.grace_period, command_grace)
     changed = asyncio.Event()
     main = membership.election(DEFAULT_ELECTION)
     schedulers: dict[str, asyncio.Task[None]] = {}

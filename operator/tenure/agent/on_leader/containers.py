@@ -13,6 +13,7 @@ from tenure.agent.health.listening import is_closed, listening_sockets
 from tenure.agent.on_leader.command_run import CommandRun
 from tenure.agent.settings import Settings
 from tenure.common import clock, web
+from tenure.common.names import DEFAULT_ELECTION
 from tenure.common.proxy_protocol import proxy_header
 from tenure.election.candidacy import TERMINATING
 from tenure.election.leader_command import READY_PATH, LeaderCommand
@@ -53,7 +54,8 @@ class LeaderContainer:
         if port in self._foreign_ports or (self._run and self._run.serving and not self._stopping):
             return False
         # Ports need not be declared. One that is open before the command has ever run is another container's.
-        if not self._has_run and any(each.serves(self._address) for each in listening_sockets(port)):
+        untouched = self._runner.app_start and not self._has_run
+        if untouched and any(each.serves(self._address) for each in listening_sockets(port)):
             self._foreign_ports.add(port)
         return port not in self._foreign_ports
 
@@ -80,7 +82,10 @@ class LeaderContainer:
     def _on_runner(self) -> None:
         container = self._spec.container
         reason = None if self._runner.app_start else f"its container {container!r} is not running"
-        self._membership.set_ineligible(f"container {container}", reason, election=self._spec.election)
+        # Status shows only a reason that holds for all elections. A side election's container should not end `main`.
+        scope = None if self._spec.election == DEFAULT_ELECTION else self._spec.election
+        self._membership.set_ineligible(f"container {container}", reason, election=scope)
+        self._on_membership()
 
     def _on_membership(self) -> None:
         if self._membership.ineligible == TERMINATING:
