@@ -22,7 +22,7 @@ _LISTEN_STATE = 1 << 10
 _V6_ONLY_ATTRIBUTE = 11
 _HEADER = struct.Struct("=IHH8x")  # length, type, flags
 _REQUEST = struct.Struct("=BB2xI2s46x")  # family, protocol, states, port
-_SOCKET = struct.Struct("=4x2s2x16s32xII8x")  # port, address, connections in the accept queue, backlog
+_SOCKET = struct.Struct("=4x2s2x16s32xII4xI")  # port, address, connections in the accept queue, backlog, inode
 _ATTRIBUTE = struct.Struct("=HH")  # length, type
 
 _CONNECT_TIMEOUT = 0.2  # the kernel answers a connect to its own address at once
@@ -35,6 +35,7 @@ class ListeningSocket:
     takes_ipv4: bool
     queued: int  # connections that wait for the app to accept them
     full: bool  # its accept queue has no room, so new clients get no answer
+    inode: int  # tells it from an earlier socket on the same port
 
     def serves(self, host: IPv4Address | IPv6Address) -> bool:
         has_family = self.takes_ipv4 if host.version == 4 else self.address.version == 6
@@ -104,9 +105,9 @@ def _records(data: bytes, header: struct.Struct) -> Iterator[tuple[int, bytes]]:
 
 
 def _parse(family: int, message: bytes) -> ListeningSocket:
-    port, packed, queued, backlog = _SOCKET.unpack_from(message)
+    port, packed, queued, backlog, inode = _SOCKET.unpack_from(message)
     address: IPv4Address | IPv6Address = IPv4Address(packed[:4])
     if family == socket.AF_INET6:
         address = IPv6Address(packed).ipv4_mapped or IPv6Address(packed)
     v6_only = (_V6_ONLY_ATTRIBUTE, b"\x01") in _records(message[_SOCKET.size :], _ATTRIBUTE)
-    return ListeningSocket(address, int.from_bytes(port), not v6_only, queued, full=queued > backlog)
+    return ListeningSocket(address, int.from_bytes(port), not v6_only, queued, queued > backlog, inode)

@@ -52,6 +52,9 @@ class HookCaller:
     container: str
     runner: ContainerRunner | None
 
+    def port_of(self, hook: Hook) -> int | None:
+        return hook.port if isinstance(hook.port, int) else self.settings.named_ports.get(hook.port)
+
     async def call(self, hook: Hook, call: HookCall) -> Position:
         """The position, if the hook is `position`. Cancelling this kills a command. Raises HookFailed."""
         leader, address = (call.leader.name, call.leader.address) if call.leader else ("", "")
@@ -80,7 +83,7 @@ class HookCaller:
 
     async def _post(self, hook: Hook, token: int, body: Mapping[str, object]) -> str:
         settings = self.settings
-        if (port := hook.port if isinstance(hook.port, int) else settings.named_ports.get(hook.port)) is None:
+        if (port := self.port_of(hook)) is None:
             raise HookFailed(f"the pod has no port named {hook.port!r}")
         try:
             headers = header_values(hook.headers, settings.job_secrets)

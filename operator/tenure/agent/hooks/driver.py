@@ -2,14 +2,17 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 
 from tenure.agent.commands import ContainerRunner
 from tenure.agent.health import Checker
+from tenure.agent.hooks import listeners
 from tenure.agent.hooks.calls import HookCaller, HookFailed
 from tenure.agent.leaving import Leaving
 from tenure.agent.settings import Settings
 from tenure.common.logs import LogOnce
+from tenure.common.names import DEFAULT_ELECTION
 from tenure.election.membership import Membership
 from tenure.election.promotion.app import HookCall, HookName
 from tenure.election.promotion.driver import Promotion
@@ -32,13 +35,16 @@ class HookDriver:
         hooks: Hooks,
     ) -> None:
         container = settings.hooks_container or hooks.container
+        self._settings = settings
         self._runner = runners.get(container)
         self._caller = HookCaller(settings, container, self._runner)
         self._checker = checker
         self._log_once = LogOnce(log)
         self._promotion = Promotion(membership, hooks, self._call, lambda: leaving.begun, checker.record_position)
-        self._task: asyncio.Task[None] | None = None
+        self._tasks: list[asyncio.Task[None]] = []
         self._app_start: str | None = None  # the last that the runner has named
+        self._listeners = listeners.Listeners(settings.address)
+        self._changing_role = False  # a hook other than `position` runs
         self._was_healthy = checker.healthy
         self._undo = [leaving.add_last_step(self._promotion.leave)]
         if self._runner:
@@ -51,17 +57,25 @@ class HookDriver:
     def configure(self, hooks: Hooks) -> None:
         self._checker.has_position_hook = hooks.position is not None
         self._promotion.configure(hooks)
+        if not self._runner:
+            served = [gate.target_port for gate in self._settings.gates if gate.election == DEFAULT_ELECTION]
+            posted = [self._caller.port_of(hook) for hook in (hooks.promote, hooks.follow) if hook]
+            self._listeners.ports = {port for port in (*served[:1], *posted) if port}
 
     def start(self, tasks: asyncio.TaskGroup) -> None:
-        self._task = tasks.create_task(self._promotion.run())
+        self._tasks.append(tasks.create_task(self._promotion.run()))
+        if not self._runner:
+            self._tasks.append(tasks.create_task(self._watch_listeners()))
 
     def stop(self) -> None:
         self._checker.has_position_hook = False
         for undo in self._undo:
             undo()
-        if self._task:
-            self._task.cancel()
+        for task in self._tasks:
+            task.cancel()
         self._promotion.detach()
+
+    # Restarts of the app
 
     def _read_runner(self) -> None:
         start = self._runner.app_start if self._runner else None
@@ -75,18 +89,40 @@ class HookDriver:
             self._was_healthy = self._checker.healthy
             self._promotion.doubt_app()
 
-    async def _call(self, hook: Hook, call: HookCall) -> tuple[str, Position]:
+    async def _watch_listeners(self) -> None:
+        while True:
+            await asyncio.sleep(listeners.PERIOD)
+            if not self._changing_role:
+                self._has_restarted()
+
+    def _has_restarted(self) -> bool:
+        if replaced := self._listeners.were_replaced():
+            self._promotion.on_app(True, restarted=True)
+        return replaced
+
+    # Calls
+
+    async def _call(self, hook: Hook, call: HookCall) -> tuple[str | None, Position]:
+        if self._has_restarted():
+            return None, EMPTY  # the call was meant for the app as it was before
         subject = f"the {call.name} hook failed"
         try:
-            if call.name is HookName.POSITION:
+            with nullcontext() if call.name is HookName.POSITION else self._change_of_role(call):
                 position = await self._caller.call(hook, call)
-            else:
-                leader = f" for {call.leader.name}" if call.leader and call.name is HookName.FOLLOW else ""
-                log.info("running the %s hook%s, with token %d", call.name, leader, call.token)
-                with self._checker.paused():
-                    position = await self._caller.call(hook, call)
         except HookFailed as error:
             self._log_once.warning(subject, error)
             return str(error), EMPTY
         self._log_once.recovered(subject)
         return "", position
+
+    @contextmanager
+    def _change_of_role(self, call: HookCall) -> Iterator[None]:
+        leader = f" for {call.leader.name}" if call.leader and call.name is HookName.FOLLOW else ""
+        log.info("running the %s hook%s, with token %d", call.name, leader, call.token)
+        self._changing_role = True
+        try:
+            with self._checker.paused():
+                yield
+        finally:
+            self._changing_role = False
+            self._listeners.start_over()

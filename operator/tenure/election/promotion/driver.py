@@ -18,7 +18,7 @@ from tenure.election.promotion.app import HookCall
 from tenure.election.promotion.core import Promoter, ReportWrite, StateWrite
 from tenure.election.promotion.holding import CALLED_OFF, Holding, Stage, Succession
 from tenure.election.promotion.knowledge import Knowledge, Stored
-from tenure.election.promotion.records import MemberReport, Position, PromotionState
+from tenure.election.promotion.records import EMPTY, MemberReport, Position, PromotionState
 from tenure.election.records import BadValue, Hook, Hooks, V, decode, encode
 from tenure.election.values import follow
 from tenure.store.base import Committed, Outcome, StoreError
@@ -29,8 +29,8 @@ SOURCE = "promotion"
 STARTING = "its hooks have not run yet"
 LEAVE_WAIT = 3.0  # how long a pod's exit waits for its agent to say that it has stopped following
 
-# Runs a hook, within its timeout. Gives the error, which is empty on success, and the answer of `position`.
-RunHook = Callable[[Hook, HookCall], Awaitable[tuple[str, Position]]]
+# Runs a hook, within its timeout. Gives the arguments of `Promoter.on_hook`: the error, and any position.
+RunHook = Callable[[Hook, HookCall], Awaitable[tuple[str | None, Position]]]
 
 
 class Promotion:
@@ -202,7 +202,7 @@ class Promotion:
 
     async def _call(self, call: HookCall) -> None:
         hook = getattr(self._known.hooks, call.name)
-        error, position = await self._run_hook(hook, call) if hook else (None, Position(0, 0))
+        error, position = await self._run_hook(hook, call) if hook else (None, EMPTY)
         self._hook = None
         self._core.on_hook(clock.now(), error, position)
         self._judge_health()
