@@ -161,6 +161,16 @@ def test_tokens_climb_above_the_data_after_the_store_is_rolled_back(world):
     group.await_all_following()
 
 
+def test_data_from_another_group_is_neither_promoted_nor_overwritten_unasked(world):
+    group = Group(world)
+    group.disks["c"].log, group.disks["c"].whole = [(2**60, "foreign")], True
+    a, *_ = (group.add_pod(name) for name in group.names)
+    group.expect("status to say why nobody leads", lambda: group.state.blocked)
+    assert f"c has the epoch {2**60}" in group.state.blocked.reason
+    accept_loss(group, a)
+    group.await_all_following()
+
+
 def test_a_member_with_no_exact_position_can_lead_but_vouches_for_nobody(world):
     a, b, c = (group := Group(world)).start()
     world.run(1)

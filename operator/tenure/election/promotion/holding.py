@@ -185,16 +185,19 @@ class Holding:
             return
         self._first_read_at = min(self._first_read_at, now)
         count = self._count_of(now, keepers.with_settings(state, known), question.answers or {}, reading)
-        epoch = max(position.epoch for position in count.positions.values())
-        chosen = state.accepted_loss
+        highest = max(count.positions, key=count.positions.__getitem__)
+        epoch, chosen = count.positions[highest].epoch, state.accepted_loss
         if self.token <= epoch < self.token + MAX_TOKENS_SKIPPED:
             self.end(BEHIND_THE_DATA, known.me.uid)
-        elif epoch >= self.token:
-            self._blocked = Blocked(reason=f"a member reports the epoch {epoch}, far above the token {self.token}")
         elif chosen == known.me.uid:
             self._accept_loss(count)
         elif chosen and any(each.uid == chosen and count.can_lead(each) for each in count.answers.values()):
             self._give_way(count, LOSS_ACCEPTED, chosen)
+        elif epoch >= self.token and count.copies:
+            reason = (
+                f"{highest} has the epoch {epoch}, far above the token {self.token}, so its data is another group's"
+            )
+            self._blocked = Blocked(reason=reason)
         elif count.allows(known.me.name):
             self._promote(count.warning(known.me.name, known.hooks.copies), [])
         elif successor := count.successor(known.order):
@@ -218,7 +221,7 @@ class Holding:
     def _give_way(self, count: Count, cause: str, successor: str) -> None:
         if self._known.pinned:
             name = next(name for name, report in count.answers.items() if report.uid == successor)
-            self._blocked = Blocked(reason=f"the group is paused, and {name} must lead: transfer to it", best=name)
+            self._blocked = Blocked(reason=f"the group is paused, and {name} must lead", best=name, loses_nothing=True)
         else:
             self.end(cause, successor)
 

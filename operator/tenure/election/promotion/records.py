@@ -61,6 +61,7 @@ class Blocked(Part, frozen=True, kw_only=True):
     reason: str  # a sentence for people
     missing: tuple[str, ...] = ()  # the members whose answers could end the wait
     best: str = ""  # the most advanced member that can lead, which would lose the least
+    loses_nothing: bool = False  # `best` has every acknowledged write, and only a pause keeps it from leading
 
 
 class PromotionState(Value, frozen=True, kw_only=True):
