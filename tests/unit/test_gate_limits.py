@@ -37,13 +37,11 @@ def test_only_a_small_memory_limit_lowers_the_other_limits():
 def test_slow_readers_pin_little_memory_and_large_reads_return_after_them(memory_limit, readers, most):
     poller, pinned = Poller(limits(memory_limit * MIB).memory_share), 0
     with poller.epoll:
-        ends = [SimpleNamespace(stalled=False, owner=None) for _ in range(readers)]
-        for end in ends:
+        for _ in range(readers):
             pinned += poller.read_size
-            poller.set_stalled(end, True)
+            poller.count_stalled(1)
         assert pinned < most * MIB
-        for end in ends:
-            poller.set_stalled(end, False)
+        poller.count_stalled(-readers)
         assert poller.read_size == LARGEST_READ
 
 

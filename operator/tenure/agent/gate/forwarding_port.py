@@ -8,23 +8,17 @@ from functools import partial
 
 from tenure.agent.gate.core.frames import ForwardRequest, FrameKind
 from tenure.agent.gate.core.interfaces import End, Link
-from tenure.agent.gate.links import (
-    IDLE_TIMEOUT,
-    NOT_OF_THIS_GROUP,
-    RECEIVE_BUFFER,
-    SHUTDOWN_TIMEOUT,
-    ForwardingLink,
-    SpareLinkOwner,
-)
+from tenure.agent.gate.link_stream import LinkStream, TlsFailure, tune_for_links
+from tenure.agent.gate.links import IDLE_TIMEOUT, NOT_OF_THIS_GROUP, ForwardingLink, SpareLinkOwner
 from tenure.agent.gate.listeners import BACKLOG
-from tenure.agent.gate.sockets import Poller, keep_alive
+from tenure.agent.gate.sockets import FIN_ON_CLOSE, Poller, SocketEnd
 from tenure.agent.settings import Settings
 from tenure.common import tls
 from tenure.common.logs import LogOnce
 from tenure.common.proxy_protocol import proxy_header
 from tenure.election.records import decode
 
-HANDSHAKE_TIMEOUT = 5.0
+HANDSHAKE_TIMEOUT = 5.0  # and as long again for the first preamble
 REFUSING = "refusing a forwarded connection"
 
 
@@ -32,7 +26,7 @@ def bind_forwarding_port(settings: Settings) -> socket.socket:
     """Comes first, because the member must know the port's number before it can campaign."""
     sock = socket.create_server((settings.address, settings.forward_port), family=settings.family, backlog=BACKLOG)
     sock.setblocking(False)
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, RECEIVE_BUFFER)
+    tune_for_links(sock)
     return sock
 
 
@@ -57,45 +51,26 @@ class ForwardingPort:
         self._links: weakref.WeakSet[ForwardingLink] = weakref.WeakSet()
 
     async def serve(self, listener: socket.socket) -> None:
-        """Until cancelled. It accepts by itself, because a TLS server would put no limit on handshakes."""
+        """Until cancelled."""
         loop = asyncio.get_running_loop()
         context = self._credentials.server() if self._credentials else None
-        handshakes: set[asyncio.Task[None]] = set()
-        keep_alive(listener)
-
-        async def shake_hands(sock: socket.socket) -> None:
-            link = ForwardingLink(self._poller, self._identity, partial(_AwaitingNextHello, self))
-            _AwaitingHello(self, link, 2 * HANDSHAKE_TIMEOUT)
+        handshakes: set[ForwardingLink] = set()
+        while True:
             try:
-                await loop.connect_accepted_socket(
-                    lambda: link,
-                    sock,
-                    ssl=context,
-                    ssl_handshake_timeout=HANDSHAKE_TIMEOUT if context else None,
-                    ssl_shutdown_timeout=SHUTDOWN_TIMEOUT if context else None,
-                )
+                sock, _ = await loop.sock_accept(listener)
             except OSError as error:
-                if not isinstance(error, ConnectionError):
-                    self.log_once.warning("a handshake on the forwarding port failed", tls.describe_error(error))
-                link.disown()
+                self.log_once.warning("cannot accept on the forwarding port", error)
+                await asyncio.sleep(0.1)
+                continue
+            if len(handshakes) >= self.max_links // 4:  # these peers have shown no certificate yet
                 sock.close()
-
-        try:
-            while True:
-                try:
-                    sock, _ = await loop.sock_accept(listener)
-                except OSError as error:
-                    self.log_once.warning("cannot accept on the forwarding port", error)
-                    await asyncio.sleep(0.1)
-                    continue
-                if len(handshakes) >= self.max_links // 4:  # these peers have shown no certificate yet
-                    sock.close()
-                    continue
-                handshakes.add(task := asyncio.create_task(shake_hands(sock)))
-                task.add_done_callback(handshakes.discard)
-        finally:
-            for task in handshakes:
-                task.cancel()
+                continue
+            handshakes.add(link := ForwardingLink(self._identity, partial(_AwaitingNextHello, self), handshakes.remove))
+            _AwaitingHello(self, link, HANDSHAKE_TIMEOUT)
+            end = SocketEnd(self._poller, sock, FIN_ON_CLOSE)
+            link.stream = stream = LinkStream(link, end, context, accepted=True)
+            end.start()
+            stream.connected(end)
 
     def close(self) -> None:
         for link in self._links:
@@ -135,7 +110,10 @@ class _AwaitingHello(SpareLinkOwner):
         self._port = port
 
     def connected(self, end: End) -> None:
-        if not self._port.make_room_for(self.link):
+        if self._port.make_room_for(self.link):
+            self.link.disown()
+            _AwaitingHello(self._port, self.link, HANDSHAKE_TIMEOUT)
+        else:
             self._port.log_once.warning(REFUSING, f"{self._port.max_links} are open")
             end.reset()
 
@@ -150,6 +128,8 @@ class _AwaitingHello(SpareLinkOwner):
         super().lost(end, cause)
         if cause is NOT_OF_THIS_GROUP:
             self._port.log_once.warning(REFUSING, cause)
+        elif isinstance(cause, TlsFailure):
+            self._port.log_once.warning("a handshake on the forwarding port failed", cause)
 
 
 class _AwaitingNextHello(_AwaitingHello):

@@ -1,15 +1,15 @@
 """Links from this member to leaders."""
 
 import asyncio
-import socket
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 from tenure.agent.gate.core.frames import ForwardRequest, FrameKind
 from tenure.agent.gate.core.interfaces import End, EndOwner, Link
-from tenure.agent.gate.links import IDLE_TIMEOUT, RECEIVE_BUFFER, SHUTDOWN_TIMEOUT, ForwardingLink, SpareLinkOwner
-from tenure.agent.gate.sockets import Poller, keep_alive
+from tenure.agent.gate.link_stream import LinkStream, dial
+from tenure.agent.gate.links import IDLE_TIMEOUT, ForwardingLink, SpareLinkOwner
+from tenure.agent.gate.sockets import Poller
 from tenure.common import tls
 from tenure.common.observers import Observers
 from tenure.election.records import Holder, encode
@@ -42,7 +42,7 @@ class LinkPool:
         self._max_idle = max_idle
         self._idle: dict[ForwardingLink, Peer] = {}
         self._preparing: dict[ForwardingLink, Peer] = {}
-        self._handshakes: set[asyncio.Task[None]] = set()
+        self._handshakes: set[ForwardingLink] = set()
 
     def take(self, owner: EndOwner, leader: Holder, queued: int) -> ForwardingLink | None:
         """None while no link is idle and enough handshakes are under way."""
@@ -52,9 +52,7 @@ class LinkPool:
             del self._idle[link]
             link.disown()
         elif len(self._handshakes) < min(MIN_HANDSHAKES + queued // QUEUED_PER_HANDSHAKE, MAX_HANDSHAKES):
-            link, dial = self._new_link(peer)
-            dial.add_done_callback(self._handshake_over)
-            self._handshakes.add(dial)
+            self._handshakes.add(link := self._new_link(peer))
         else:
             return None
         link.owner = owner
@@ -65,37 +63,20 @@ class LinkPool:
         self._preparing = {link: each for link, each in self._preparing.items() if isinstance(link.owner, _Preparing)}
         have = [link for link, each in (self._idle | self._preparing).items() if link.owner and each == peer]
         for _ in range(count - len(have)):
-            self._preparing[link := self._new_link(peer)[0]] = peer
+            self._preparing[link := self._new_link(peer)] = peer
             _Preparing(link, PREPARED_WITHIN)
 
-    def close(self) -> None:
-        for link in self._idle:
-            link.reset()
-
-    def _new_link(self, peer: Peer) -> tuple[ForwardingLink, asyncio.Task[None]]:
-        link = ForwardingLink(self._poller, self._identity, partial(self._retire, peer))
-        link.dial = dial = asyncio.get_running_loop().create_task(self._dial(link, peer))
-        return link, dial
-
-    async def _dial(self, link: ForwardingLink, peer: Peer) -> None:
-        credentials = self._credentials
+    def _new_link(self, peer: Peer) -> ForwardingLink:
+        link = ForwardingLink(self._identity, partial(self._retire, peer), self._handshake_over)
         try:
-            transport, _ = await asyncio.get_running_loop().create_connection(
-                lambda: link,
-                peer.address,
-                peer.forward_port,
-                ssl=credentials.client() if credentials else None,
-                ssl_shutdown_timeout=SHUTDOWN_TIMEOUT if credentials else None,
-            )
-            if link.connected and (sock := transport.get_extra_info("socket")):
-                sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, RECEIVE_BUFFER)
-                keep_alive(sock)
-        except OSError as error:
-            link.dial = None
-            link.fail(tls.describe_error(error))
+            context = self._credentials.client() if self._credentials else None
+            link.stream = LinkStream(link, dial(self._poller, peer.address, peer.forward_port), context, accepted=False)
+        except (OSError, ValueError) as error:
+            asyncio.get_running_loop().call_soon(link.fail, tls.describe_error(error))
+        return link
 
-    def _handshake_over(self, task: asyncio.Task[None]) -> None:
-        self._handshakes.discard(task)
+    def _handshake_over(self, link: ForwardingLink) -> None:
+        self._handshakes.discard(link)
         self.available.notify()
 
     def _retire(self, peer: Peer, link: ForwardingLink) -> None:

@@ -154,7 +154,7 @@ class GateServer:
             epoll = stack.enter_context(network.poller.epoll)
             loop.add_reader(epoll.fileno(), network.poller.turn)
             stack.callback(loop.remove_reader, epoll.fileno())
-            stack.callback(network.link_pool.close)
+            stack.callback(network.poller.close)
             stack.callback(forwarding_port.close)
             for gate in self.gates.values():
                 stack.callback(gate.reset_all)

@@ -1,4 +1,4 @@
-"""Plain TCP ends, to clients and to the app.
+"""Plain TCP ends, to clients, to the app and under the links.
 
 They are not asyncio transports. A transport whose write fails drops what the peer had sent, such as the 413 that
 explains the failure. uvloop's can report a reset as a clean close. And neither lets the gate bound a turn of its loop.
@@ -16,7 +16,7 @@ from contextlib import suppress
 
 from tenure.agent.gate import system
 from tenure.agent.gate.core.frames import Address
-from tenure.agent.gate.core.interfaces import EARLY_BYTES, End, EndOwner
+from tenure.agent.gate.core.interfaces import EARLY_BYTES, EndOwner
 from tenure.agent.gate.protocols.base import Chunk
 from tenure.common import clock
 from tenure.common.backoff import backoff
@@ -31,7 +31,7 @@ _NO_WAIT = int(socket.MSG_DONTWAIT)  # saves the call that would make each accep
 _READABLE, _WRITABLE = select.POLLIN, select.POLLOUT  # epoll uses the same bits
 
 
-def keep_alive(sock: socket.socket) -> None:
+def keep_alive(sock: socket.SocketType) -> None:
     """Has the kernel close a connection whose peer has vanished. Accepted sockets inherit this from a listener."""
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in system.KEEPALIVE_TIMING:
@@ -62,16 +62,14 @@ class Poller:
         self._stalled = 0
         self.on_loop: dict[SocketEnd, None] = {}  # the oldest first
 
-    def set_stalled(self, end: End, stalled: bool) -> None:
-        """Notes whether the end's peer takes bytes more slowly than they come, and tells its owner of a change."""
-        if stalled == end.stalled:
-            return
-        end.stalled = stalled
-        self._stalled += 1 if stalled else -1
+    def close(self) -> None:
+        for end in list(self.sockets.values()):
+            end.reset()
+
+    def count_stalled(self, change: int) -> None:
+        self._stalled += change
         crowd = self._stalled / self._memory_share
         self.read_size = LARGEST_READ if crowd < 64 else 32 * 1024 if crowd < 512 else 4096
-        if end.owner:
-            end.owner.adjust_flow()
 
     def turn(self) -> None:
         """Called by the event loop whenever `epoll` is readable."""
@@ -235,7 +233,7 @@ class SocketEnd:
         if sent < len(data):
             self._pending = bytes(data[sent:])
             self._register()
-            self._poller.set_stalled(self, True)
+            self._set_stalled(True)
 
     def write_eof(self) -> None:
         if self._pending:
@@ -256,10 +254,17 @@ class SocketEnd:
             return
         if not self._pending:
             self._register()
-            self._poller.set_stalled(self, False)
+            self._set_stalled(False)
             after_sending, self._after_sending = self._after_sending, None
             if after_sending:
                 after_sending()
+
+    def _set_stalled(self, stalled: bool) -> None:
+        if stalled != self.stalled:
+            self.stalled = stalled
+            self._poller.count_stalled(1 if stalled else -1)
+            if self.owner:
+                self.owner.adjust_flow()
 
     def _write_failed(self, error: OSError) -> None:
         """The write has taken the socket's error, so from now on a read cannot tell a reset from a clean close."""
@@ -327,7 +332,7 @@ class SocketEnd:
         self.owner = None
         if self._fd < 0:
             return
-        self._poller.set_stalled(self, False)
+        self._set_stalled(False)
         if self in self._poller.on_loop:
             self.move_off_loop()
         self._poller.sockets.pop(self._fd, None)
