@@ -94,6 +94,36 @@ def test_however_a_stream_is_cut_the_app_gets_the_same_requests_and_the_client_t
         assert gate.tracker.unused and not gate.tracker.held
 
 
+# Each is a request's head, and then what the client and the app send by turns.
+SWITCHED = b"HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n"
+OLD_OK = b"HTTP/1.0 200 OK\r\nConnection: keep-alive\r\nContent-Length: 2\r\n\r\nok"
+EXPECTING = POST + b"Expect: 100-continue\r\nContent-Length: %d\r\n\r\n" % len(GET)
+KEEPING = [
+    (EXPECTING, b"", b"HTTP/1.1 100 Continue\r\n\r\n", GET, OK),
+    (EXPECTING, GET, OK),
+    (b"GET / HTTP/1.0\r\nConnection: keep-alive\r\n\r\n", b"", OLD_OK),
+]
+ENDING = [
+    (b"GET / HTTP/1.0\r\n\r\n", b"", b"HTTP/1.0 200 OK\r\n\r\n" + OK * 2),
+    (b"GET / HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n", GET, SWITCHED + OK, GET, b"\x81\0"),
+    (b"CONNECT a:443 HTTP/1.1\r\n\r\n", b"", b"HTTP/1.1 200 OK\r\n\r\n", b"\x16" + GET, OK),
+]
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_however_they_are_cut_100_continue_http_1_0_and_upgrades_pass_unchanged(seed):
+    rng = random.Random(seed)
+    for _ in range(40):
+        gate, at_app, at_client = Tracked(), b"", b""
+        for head, first, *turns in [*rng.choices(KEEPING, k=rng.randrange(3)), rng.choice(ENDING)]:
+            for number, data in enumerate([head + first, *turns]):
+                for read in cut(rng, data):
+                    (gate.app_sends if number % 2 else gate.client_sends)(read)
+            at_app += with_token(head) + first + b"".join(turns[1::2])
+            at_client += b"".join(turns[::2])
+        assert (gate.at_app, gate.at_client) == (at_app, at_client) and not gate.tracker.unused
+
+
 @pytest.mark.parametrize(
     "request_",
     [

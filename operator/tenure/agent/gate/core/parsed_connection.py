@@ -42,7 +42,11 @@ class ParsedConnection(Connection):
         except BrokenStreamError as error:
             self._gate.surroundings.warn(f"resetting a connection to the port {self.port.name!r}", error)
             self.reset()
-        if self.parser:
+        parser = self.parser
+        # Most reads leave nothing to do, and a parser asks for nothing unless one of these is set.
+        if parser and (
+            parser.successor or parser.draining or parser.finished or parser.held or parser.released or self._holds
+        ):
             self.follow_parser(self.heard_at)
 
     # What the gate asks for

@@ -50,5 +50,5 @@ class ParsingTracker(RequestTracker):
         self.draining = True
 
     def take_notice(self, now: float) -> bytes:
-        """What the gate itself has to say to the client at this point of the stream."""
+        """What the gate itself has to say to the client at this point of the stream, if it is draining or finished."""
         return b""

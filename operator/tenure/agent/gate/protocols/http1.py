@@ -62,7 +62,11 @@ class Http1Tracker(ParsingTracker):
                 if data[0] in b"\r\n":  # some clients end a body with an empty line
                     searched, data = 0, data.lstrip(b"\r\n")
                 if at := find_head_end(data, 0, searched):
-                    passed.append(self._begin_exchange(RequestHead(data[:at])))
+                    head = self._begin_exchange(RequestHead(data[:at]))
+                    if at == len(data) and not self._request_body:  # as most requests are
+                        self.held = b""
+                        return head
+                    passed.append(head)
             if self._request_body and at < len(data):
                 self._awaits_continue = False
                 at = self._request_body.take(data, at, passed)
@@ -102,7 +106,7 @@ class Http1Tracker(ParsingTracker):
         passed: list[bytes] = []
         try:
             while not self._answer_begun:
-                while data.startswith((b"\r", b"\n"), at):  # some apps end a body with an empty line
+                while at < len(data) and data[at] in b"\r\n":  # some apps end a body with an empty line
                     searched, at = 0, at + 1
                 if not (end := find_head_end(data, at, searched)):
                     break
@@ -119,7 +123,9 @@ class Http1Tracker(ParsingTracker):
             self._from_app = data[at:]
         else:
             # An app that says more than it announced would have the rest taken for its next answer.
-            self._from_app, self._last = b"", self._last or bool(data[at:].strip(b"\r\n"))
+            if at < len(data) and data[at:].strip(b"\r\n"):
+                self._last = True
+            self._from_app = b""
             self._end_exchange_if_over()
         return b"".join(passed)
 
@@ -169,7 +175,8 @@ class Http1Tracker(ParsingTracker):
             return
         self._request, self.unused = None, True
         self._answer_begun = self._awaits_continue = self.endless = False
-        self._release_held()
+        if self.held:
+            self._release_held()
 
     def _release_held(self) -> None:
         self.released, self.held, self.blocked = self.held, b"", False

@@ -45,15 +45,15 @@ def list_items(value: bytes) -> list[bytes]:
     return [item for each in value.lower().split(b",") if (item := each.strip())]
 
 
+def _with_crlf(text: bytes) -> bytes:
+    return text if text.count(b"\n") == text.count(b"\r\n") else _BARE_LINE_FEED.sub(b"\r\n", text)
+
+
 class Head:
     """A start line and its fields. Raises MalformedError."""
 
     __slots__ = ("fields", "keeps_alive", "noted", "text", "version")
-
-    def __init__(self, text: bytes) -> None:
-        self.text = text if text.count(b"\n") == text.count(b"\r\n") else _BARE_LINE_FEED.sub(b"\r\n", text)
-        self.fields: list[Field] = []
-        self.noted: dict[bytes, bytes] = {}  # the fields that matter to the gate, by name in lower case
+    text: bytes
 
     def on_header(self, name: bytes, value: bytes) -> None:
         """Called by llhttp."""
@@ -69,6 +69,8 @@ class Head:
         return [field for field in self.fields if field[0].lower() not in names]
 
     def _feed(self, parser: httptools.HttpRequestParser | httptools.HttpResponseParser, text: bytes) -> None:
+        self.fields: list[Field] = []
+        self.noted: dict[bytes, bytes] = {}  # the fields that matter to the gate, by name in lower case
         try:
             parser.feed_data(text)
         except httptools.HttpParserUpgrade:
@@ -76,8 +78,10 @@ class Head:
         except httptools.HttpParserError as error:
             raise MalformedError(str(error)) from None
         self.version = parser.get_http_version()
-        options = list_items(self.noted[b"connection"]) if b"connection" in self.noted else ()
-        self.keeps_alive = b"close" not in options and (self.version == "1.1" or b"keep-alive" in options)
+        self.keeps_alive = self.version == "1.1"
+        if b"connection" in self.noted:
+            options = list_items(self.noted[b"connection"])
+            self.keeps_alive = b"close" not in options and (self.keeps_alive or b"keep-alive" in options)
 
     def _is_chunked(self) -> bool:
         return list_items(self.noted[b"transfer-encoding"])[-1:] == [b"chunked"]
@@ -87,7 +91,7 @@ class RequestHead(Head):
     __slots__ = ("method",)
 
     def __init__(self, text: bytes) -> None:
-        super().__init__(text)
+        self.text = _with_crlf(text)
         self.method = text[: text.find(b" ")]
         try:
             self._feed(httptools.HttpRequestParser(self), self.text)
@@ -96,7 +100,6 @@ class RequestHead(Head):
                 raise
             # llhttp knows only a list of methods, and no UTF-8 in a target. Neither matters to the gate.
             line, _, fields = self.text[len(self.method) :].partition(b"\n")
-            self.fields, self.noted = [], {}
             self._feed(httptools.HttpRequestParser(self), b"GET%b\n%b" % (_NOT_ASCII.sub(b"x", line), fields))
         if self.version != "1.1" and self.version != "1.0":
             raise MalformedError("it is neither HTTP/1.1 nor HTTP/1.0")
@@ -113,7 +116,7 @@ class AnswerHead(Head):
     __slots__ = ("status",)
 
     def __init__(self, text: bytes) -> None:
-        super().__init__(text)
+        self.text = _with_crlf(text)
         self._feed(parser := httptools.HttpResponseParser(self), self.text)
         self.status = parser.get_status_code()
         if self.status < 100:
