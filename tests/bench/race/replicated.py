@@ -123,6 +123,8 @@ class Patroni(Peer):
                 "connect_address": "$(ADDRESS):5432",
                 "data_dir": "/data/postgres",
                 "pgpass": "/data/pgpass",
+                # Without this, a primary that was cut off does not rejoin.
+                "remove_data_directory_on_diverged_timelines": True,
                 "parameters": {"unix_socket_directories": "/data"},
                 "basebackup": [{"checkpoint": "fast"}, "no-sync"],
                 "authentication": {"superuser": {"username": "postgres"}, "replication": {"username": "replicator"}},
