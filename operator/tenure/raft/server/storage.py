@@ -33,7 +33,6 @@ SLOW_DISK = 0.05  # a sync that takes longer
 DATABASE, LOCK = "raft.db", "lock"
 _APPLICATION_ID = int.from_bytes(b"TNRE")
 _SCHEMA = "CREATE TABLE journal (row INTEGER PRIMARY KEY, crc INTEGER NOT NULL, writes BLOB NOT NULL)"
-_INSERT = "INSERT INTO journal VALUES (?, ?, ?)"
 _REMEDY = "nothing was changed; empty it to let this node rejoin as a new one, and never restore it from a backup"
 
 
@@ -126,9 +125,13 @@ class Storage:
         if snapshots:
             db.execute("BEGIN")
             db.execute("DELETE FROM journal")
-        db.execute(_INSERT, (self._row, zlib.crc32(body), body))
-        if snapshots:
+            # SQLite would make two copies of a bound value, which for a full store is much of a node's memory.
+            db.execute("INSERT INTO journal VALUES (?, ?, zeroblob(?))", (self._row, zlib.crc32(body), len(body)))
+            with db.blobopen("journal", "writes", self._row) as blob:
+                blob.write(body)
             db.execute("COMMIT")
+        else:
+            db.execute("INSERT INTO journal VALUES (?, ?, ?)", (self._row, zlib.crc32(body), body))
 
     def _create(self) -> None:
         """Builds the database under another name, so that a crash never leaves one without the node's identity."""
