@@ -204,6 +204,7 @@ paths:
         "204": {description: There is no such value now.}
         "400": {$ref: "#/components/responses/BadRequest"}
         "409": {$ref: "#/components/responses/Fenced"}
+        "429": {$ref: "#/components/responses/TooMany"}
         "503": {$ref: "#/components/responses/Unavailable"}
         "504": {$ref: "#/components/responses/Unknown"}
 components:
@@ -260,6 +261,6 @@ components:
   responses:
     BadRequest: {description: A name or a parameter is not valid., content: *error}
     Fenced: {description: This member does not hold the election with that token. Nothing was written., content: *error}
-    TooMany: {description: "A limit on elections, clients or values is reached.", content: *error}
+    TooMany: {description: "A limit on elections, clients or values is reached, or the group's quota in its store. Nothing was written.", content: *error}
     Unavailable: {description: The store did not answer. Nothing was written., content: *error}
     Unknown: {description: The write may or may not have been made., content: *error}

@@ -18,7 +18,7 @@ from pathlib import Path
 import uvloop
 
 from tenure.controller.ensembles.backends.raft.backend import RaftBackend
-from tenure.controller.ensembles.backends.zookeeper.backend import ZooKeeperBackend, secure
+from tenure.controller.ensembles.backends.zookeeper.backend import ZooKeeperBackend
 from tests.bench.race.results import OUT, Results
 from tests.support.flood import flood
 from tests.support.raft import RaftCluster
@@ -28,11 +28,12 @@ from tests.support.zookeeper import ZooKeeperCluster
 
 BYSTANDERS = 5
 FLOODS = {
+    "8-agents": {"agent_values": 32},
     "64-writers": {"values": 64},
     "240-writers": {"values": 240},
     "false-renewals": {"renewals": 1000},
     "everything": {"values": 64, "renewals": 200, "watches": 6000, "connections": 16},
-    "raw-frames": {"frames": 120},  # Raft only
+    "raw-frames": {"frames": 72, "idlers": 30},  # Raft only
     "three-groups": {"values": 8},  # each of three groups: they fill the store, and make its snapshots large
 }
 
@@ -43,10 +44,7 @@ async def start(backend, directory, stack):
         cluster = await stack.enter_async_context(RaftCluster(directory, tls=True))
         return SharedStore(cluster, cluster.address, stack), cluster.nodes, RaftBackend.default_lease_ms
     cluster = stack.enter_context(ZooKeeperCluster(directory))
-    shared = SharedStore(cluster, cluster.secure_address, stack)
-    await shared.operator.get("ready", timeout=30)
-    await secure(shared.operator)
-    return shared, cluster.servers, ZooKeeperBackend.default_lease_ms
+    return await SharedStore.on_zookeeper(cluster, stack), cluster.servers, ZooKeeperBackend.default_lease_ms
 
 
 def peak_mib(server):

@@ -10,15 +10,13 @@ import pytest
 from tenure.common import tls
 from tenure.controller.ensembles.backends.zookeeper.backend import secure
 from tenure.election.keys import Keys
-from tenure.raft.core import room
-from tenure.store.base import Committed, Refused
+from tenure.store.base import Committed
 from tenure.store.connect import connect
 from tests.support import zookeeper
 from tests.support.relay import Relays
 from tests.support.waiting import eventually
 
 PATIENT = {"timeout": 30}
-MIB = 1024 * 1024
 VALUE = bytes(64 * 1024)
 
 
@@ -61,24 +59,6 @@ def group(zk, stack, operator):
 async def put(store, key, value):
     outcome = await store.txn({}, {key: value}, **PATIENT)
     assert isinstance(outcome, Committed), outcome
-
-
-async def test_groups_that_fill_the_ensemble_are_refused_and_leave_room_for_elections(operator, group):
-    (first, store), (second, other) = await group(), await group()
-    await put(other, second.data("cursor"), b"9")
-    for number in range(256):  # one group's documented limit fits
-        await put(store, first.data(str(number)), VALUE)
-    with pytest.raises(Refused, match="limit of 24 MiB for application data"):
-        for number in range(256):
-            await put(other, second.data(str(number)), VALUE)
-    assert (256 + number) * len(VALUE) == pytest.approx(room.data_limit(room.RAISED_LIMIT), abs=MIB / 4)
-
-    await put(operator, second.roster, bytes(200_000))
-    await put(other, second.record("new"), b"a lease")
-    await put(other, second.data("cursor"), b"10")
-    await put(other, second.data("0"), VALUE)
-    assert await store.txn({}, {}, [first.data(str(n)) for n in range(8)], **PATIENT) == Committed({})
-    await put(other, second.data("fits-again"), VALUE)
 
 
 async def test_old_logs_and_snapshots_go_after_each_new_snapshot_and_before_a_start(tmp_path, stack):

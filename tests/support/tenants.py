@@ -7,11 +7,14 @@ from contextlib import asynccontextmanager
 
 from tenure.common import tls
 from tenure.common.names import DEFAULT_ELECTION
+from tenure.controller.ensembles.backends.zookeeper.backend import secure
+from tenure.controller.ensembles.backends.zookeeper.quotas import update_quotas
 from tenure.election.keys import Keys
 from tenure.election.membership import Membership
-from tenure.election.records import Holder, Member, Roster, encode
+from tenure.election.records import Holder, Member, Record, Roster, State, encode
 from tenure.store.base import Committed
 from tenure.store.connect import connect
+from tenure.store.zookeeper.store import ZooKeeperStore
 from tests.support.waiting import eventually
 
 
@@ -21,6 +24,18 @@ class SharedStore:
     def __init__(self, cluster, address, stack):
         self.address, self._cluster, self._stack = address, cluster, stack
         self.operator = self._connect(tls.OPERATOR)
+
+    @classmethod
+    async def on_zookeeper(cls, cluster, stack):
+        shared = cls(cluster, cluster.secure_address, stack)
+        await shared.operator.get("ready", timeout=30)
+        await secure(shared.operator)
+        return shared
+
+    async def update_quotas(self):
+        """What the operator does every few seconds on ZooKeeper. Raft needs nothing."""
+        if isinstance(self.operator, ZooKeeperStore):
+            await self.operator.session.run(lambda link: update_quotas(link, self.operator.base), 30)
 
     def credentials(self, keys):
         return self._cluster.credentials(tls.GROUP + keys.prefix)
@@ -37,8 +52,12 @@ class SharedStore:
         """The keys of a new group with one member."""
         keys = Keys.of(f"ns-{secrets.token_hex(3)}", name, "uid")
         roster = Roster(members=(Member(uid="u", name="m"),), lease_ms=lease_ms, largest_lease_ms=lease_ms)
-        outcome = await self.operator.txn({}, {keys.roster: encode(roster)}, timeout=30)
+        released = Record(state=State.RELEASED, token=1, lease_ms=lease_ms)  # spares the wait for a first lease
+        puts = {keys.roster: encode(roster), keys.record(DEFAULT_ELECTION): encode(released)}
+        outcome = await self.operator.txn({}, puts, timeout=30)
         assert isinstance(outcome, Committed), outcome
+        self._stack.push_async_callback(self.operator.purge, keys.prefix, timeout=60)
+        await self.update_quotas()
         return keys
 
     @asynccontextmanager

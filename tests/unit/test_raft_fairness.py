@@ -86,7 +86,7 @@ def test_a_request_is_given_up_after_the_longest_wait_and_news_is_not():
 def test_others_backlogs_leave_a_flow_room_for_a_small_one():
     queue = FairQueue(window=inf, batch=32)
     greedy, modest = backlog(queue, "greedy", fairness.MAX_BACKLOG, 1), backlog(queue, "modest", 64, 1)
-    assert queue.has_room(modest) and not queue.has_room(greedy)
+    assert queue.has_room(modest, 64) and not queue.has_room(greedy, 1)
 
 
 RECORD = KEYS.record("main")

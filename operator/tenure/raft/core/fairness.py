@@ -13,7 +13,7 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-LONGEST_WAIT = 1.0  # a request that has not started by then is given up
+LONGEST_WAIT = 1.25  # a request that has not started by then is given up
 QUANTUM = 16  # the cost that a flow may run up in one turn
 SMALL_COST = 4
 MAX_BACKLOG = 8192  # of all flows together. Beyond it, a flow may add to its own only while that is under SMALL_BACKLOG
@@ -63,8 +63,9 @@ class FairQueue(Generic[T]):
         """Whether a request that has just come can skip the queue."""
         return not flow.waiting and flow.bucket.wait(now) <= 0 and self._fits(flow, cost)
 
-    def has_room(self, flow: Flow[T]) -> bool:
-        return flow.backlog < (flow.max_backlog if self._backlog < MAX_BACKLOG else SMALL_BACKLOG)
+    def has_room(self, flow: Flow[T], cost: float) -> bool:
+        limit = flow.max_backlog if self._backlog < MAX_BACKLOG else SMALL_BACKLOG
+        return not flow.waiting or flow.backlog + cost <= limit
 
     def add(self, flow: Flow[T], item: T, cost: float, now: float, *, expires: bool = True) -> None:
         if not flow.waiting:

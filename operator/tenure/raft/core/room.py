@@ -70,6 +70,11 @@ def is_application_data(key: str) -> bool:
     return section_of(key) == DATA
 
 
+def is_lease_record(key: str) -> bool:
+    """Whether creating this key makes a new election."""
+    return key.endswith("/@record")
+
+
 def account_of(key: str) -> Account | None:
     """None for a key outside every group, and for a roster, whose size is not the group's doing."""
     parts = key.split("/", 3)

@@ -44,7 +44,7 @@ class Scheduler:
         queue, flow = self._queues[work.lane], work.tenant.flows[work.lane]
         if queue.may_start(flow, cost, now):
             queue.charge(flow, work.start(now), now)
-        elif refusable and not queue.has_room(flow):
+        elif refusable and not queue.has_room(flow, cost):
             work.refuse(self._refusal(work, now))
             return False
         else:
@@ -72,7 +72,7 @@ class Scheduler:
 
     def _refusal(self, work: Work, now: float) -> Refusal:
         tenant, flow = work.tenant, work.tenant.flows[work.lane]
-        is_greedy = tenant.group and (flow.backlog >= flow.max_backlog or flow.bucket.is_low(now))
+        is_greedy = tenant.group and (flow.backlog > flow.max_backlog / 2 or flow.bucket.is_low(now))
         return tenant.too_fast(work.lane) if is_greedy else OVERLOADED
 
     def _serve(self) -> None:

@@ -156,7 +156,9 @@ class ClientService:
         if call.watch and session.watches.get(id) is call.watch:
             self.watches.remove(session, id)
         if refusal:
-            self._refuse(session, id, refusal)
+            # An application should hear at once that it writes too fast. All else is repeated until its timeout.
+            at_once = refusal.cause is RefusalCause.RATE and call.lane is tenants.VALUES and bool(call.data)
+            self._refuse(session, id, refusal._replace(over_quota=at_once))
         else:
             self._fail(session, id, Code.NOT_LEADER)
 

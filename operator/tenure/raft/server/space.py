@@ -11,7 +11,6 @@ from tenure.raft.server.refusals import Refusal, RefusalCause
 
 Growth = dict[Account | None, Usage]
 
-_LEASE_RECORD = "/@record"
 _NO_ROSTER = Refusal(RefusalCause.FORBIDDEN, Code.REFUSED, "the group is not in the store, so it may add nothing")
 _MAY_NOT_FIT = Refusal(RefusalCause.OVERLOADED, Code.BUSY, "little room is left, and earlier writes may take it")
 
@@ -89,7 +88,7 @@ class SpaceGuard:
         if account.is_data:
             return False
         items = self._node.machine.items
-        if any(key.endswith(_LEASE_RECORD) and key not in items for key in txn.puts):
+        if any(room.is_lease_record(key) and key not in items for key in txn.puts):
             return wanted.size <= room.ALLOWANCE // 2
         return wanted.size <= self._allowance_ends.setdefault(account, held.size + room.ALLOWANCE)
 

@@ -102,8 +102,7 @@ class Tenant:
             f"the group has reached its quota of {lane.rate} {lane.subject} a second,"
             " in which each KiB written counts as one: slow down"
         )
-        # Tenure's own requests are worth repeating until their timeout. An application should hear at once.
-        return Refusal(RefusalCause.RATE, Code.BUSY, reason, over_quota=lane is VALUES)
+        return Refusal(RefusalCause.RATE, Code.BUSY, reason)
 
     def members(self, state: Machine) -> int:
         item = state.items.get(f"{self.group}{room.ROSTER}")

@@ -20,6 +20,7 @@ from tenure.store.base import (
     Conflict,
     Entry,
     Outcome,
+    QuotaExceeded,
     Refused,
     StoreError,
     StoreUnavailable,
@@ -126,15 +127,15 @@ class ZooKeeperStore:
         deletes: Sequence[str],
         provided: str,
     ) -> Outcome:
-        if link.access.managed and any(map(is_application_data, puts)):
-            await quota.check_room(link, self.base, puts, deletes)
         # A `multi` goes through a quorum even if it only checks, and even if it fails.
         unchecked = [key for key in (*puts, *deletes) if key not in checks]
         while True:
             entries = await _each(unchecked, lambda key: self._entry(link, key))
             found = {key: entry.version if entry else None for key, entry in entries.items()}
-            absent = [path_of(self.base, key) for key, version in {**checks, **found}.items() if version is None]
-            missing = await _missing_folders(link, absent)
+            absent = [key for key, version in {**checks, **found}.items() if version is None]
+            if link.access.managed:
+                await quota.check_room(link, self.base, puts, absent)
+            missing = await _missing_folders(link, [path_of(self.base, key) for key in absent])
             if self.base in missing and link.access.confined and not any(checks.values()):
                 raise zk.NoAuthError(self.base)  # only the operator may create the base path
             plan = TransactionPlan(self.base, link.access, missing)
@@ -162,7 +163,7 @@ class ZooKeeperStore:
                 case step, zk.NotEmptyError():
                     raise Refused(f"{step.path} is both a key and a folder")
                 case step, zk.QuotaExceededError():
-                    raise Refused(f"ZooKeeper's quota leaves no room for {step.path}")
+                    raise QuotaExceeded(f"ZooKeeper's quota leaves no room for {step.path}")
                 case _, error:
                     raise error
 

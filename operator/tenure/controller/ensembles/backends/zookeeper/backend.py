@@ -1,14 +1,17 @@
 """ZooKeeper ensembles: those that the operator deploys, and those that it only uses."""
 
 import asyncio
+import logging
 import re
 import ssl
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from kazoo.security import ACL, ANYONE_ID_UNSAFE, Permissions
 
 from tenure.common import clock, tls
+from tenure.common.logs import LogOnce
 from tenure.controller.ensembles.backends.base import (
     CREDENTIALS_DIRECTORY,
     DATA_DIRECTORY,
@@ -19,17 +22,20 @@ from tenure.controller.ensembles.backends.base import (
 )
 from tenure.controller.ensembles.backends.zookeeper import server
 from tenure.controller.ensembles.backends.zookeeper.credentials import external_files, managed_files
+from tenure.controller.ensembles.backends.zookeeper.quotas import update_quotas
 from tenure.controller.runtime.context import OperatorOptions
 from tenure.resources.ensemble import BootstrapStatus, EnsembleSpec
 from tenure.store.base import DEFAULT_TIMEOUT, Refused, StoreError, StoreUnavailable, Unknown
-from tenure.store.zookeeper import quota
 from tenure.store.zookeeper.access import DEFAULT_BASE, Access, join_hosts, parse_connect
 from tenure.store.zookeeper.connection import ZooKeeperConnection
 from tenure.store.zookeeper.store import ZooKeeperStore
 
+log = logging.getLogger(__name__)
+
 MARKER_KEY, MARKER = "@layout", b'{"format":1}'
 ASK_TIMEOUT = 2.0
 ASK_PERIOD = 2.0  # each poll costs a server a TLS handshake, and polls are most frequent during an election
+QUOTA_PERIOD, QUOTA_TIMEOUT = 4.0, 5.0
 LEADER, FOLLOWER, LOOKING, UNREACHABLE = "Leader", "Follower", "Looking", "Unreachable"
 
 _RESOURCES = {"requests": {"cpu": "100m", "memory": "192Mi"}, "limits": {"cpu": "2", "memory": "512Mi"}}
@@ -46,6 +52,8 @@ class ZooKeeperBackend:
 
     def __init__(self) -> None:
         self._asked: tuple[object, float, dict[str, str]] = None, 0.0, {}
+        self._quotas_due = 0.0
+        self._log_once = LogOnce(log)
 
     def default_image(self, options: OperatorOptions) -> str:
         return options.zookeeper_image
@@ -100,7 +108,14 @@ class ZooKeeperBackend:
             raise TypeError("a ZooKeeper ensemble needs a ZooKeeper store")
         if view.spec.external:
             return await _observe_external(view, view.store)
-        return await _observe_managed(view, view.store, await self._states(view))
+        observation = await _observe_managed(view, view.store, await self._states(view))
+        if observation.ready and clock.now() >= self._quotas_due:
+            try:
+                await view.store.session.run(partial(update_quotas, base=view.store.base), QUOTA_TIMEOUT)
+            except StoreError as error:  # the ensemble serves all the same, and the next round goes on from here
+                self._log_once.warning(f"cannot update the groups' quotas in {view.namespace}/{view.name}", error)
+            self._quotas_due = clock.now() + QUOTA_PERIOD
+        return observation
 
     async def _states(self, view: EnsembleView) -> dict[str, str]:
         """By pod. They are asked again at once if a pod has come, gone or changed its readiness."""
@@ -193,7 +208,6 @@ async def secure(store: ZooKeeperStore) -> None:
         await _set_acl(link, "/", [*own, ACL(Permissions.READ | Permissions.CREATE, ANYONE_ID_UNSAFE)])
         for path in (store.base, "/zookeeper", "/zookeeper/quota"):
             await _set_acl(link, path, own)
-        await quota.track_size(link, store.base)
 
     await check_writable(store)
     await store.session.run(restrict, DEFAULT_TIMEOUT)

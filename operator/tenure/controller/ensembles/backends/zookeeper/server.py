@@ -123,7 +123,11 @@ def settings(peers: Sequence[str], credentials: str) -> dict[str, object]:
         "maxResponseCacheSize": 0,  # the cache would hold a second copy of 400 values in the heap
         "admin.enableServer": "false",
         "4lw.commands.whitelist": "srvr,mntr",
-        "maxClientCnxns": 0,
+        "enforceQuota": "true",
+        # Beyond this many waiting requests, the servers take one at a time from each connection. The default of 1000
+        # would let large writes fill the heap.
+        "globalOutstandingLimit": 200,
+        "maxClientCnxns": 256,  # from one address
         "clientPortAddress": "127.0.0.1",
         "clientPort": LOCAL_PORT,
         "secureClientPort": CLIENT_PORT,
