@@ -4,6 +4,7 @@ from tenure.common.names import DEFAULT_ELECTION
 from tenure.election.records import Health, Part
 
 DEFAULT_GRACE_MS = 10_000
+LONGEST_START = 600.0  # for `postStart`, and for the command to come up once its start-up probe has passed
 READY_PATH = "/v1/ready/"  # on the status port, followed by the container's name
 
 

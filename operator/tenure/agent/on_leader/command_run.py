@@ -11,11 +11,9 @@ from tenure.agent.on_leader.probes import Prober
 from tenure.common import clock
 from tenure.common.waiting import wait_for_event
 from tenure.election.driver import Election
-from tenure.election.leader_command import LeaderCommand, Probe
+from tenure.election.leader_command import LONGEST_START, LeaderCommand, Probe
 
 log = logging.getLogger(__name__)
-
-LONGEST_START = 600.0  # for `postStart`, and for the command to come up once its start-up probe has passed
 
 
 class _Failed(Exception):
