@@ -1,7 +1,7 @@
 """What every back end offers. `tests/integration/test_store_contract.py` holds them to it.
 
 A key is a path such as `a/b/c`, of printable ASCII, and is never also the folder of another key.
-Every back end has the limits of `raft.protocol.wire`, and keeps application data out of the room that elections need
+Every back end has the limits of `raft.protocol.wire`, and gives each group a quota of room
 (`raft.core.room`; an external ZooKeeper's size is its owner's to limit).
 A version is opaque. It changes with every write, even of the same value, and never repeats: not
 after a key is deleted and made again, and not after the store is wiped. A running client that notices a rollback

@@ -23,6 +23,8 @@ from tenure.resources.ensemble import RECOVER_ANNOTATION, BootstrapStatus, Ensem
 
 # Every lease depends on the nodes, and on a busy machine they get only the CPU that they request.
 _RESOURCES = {"requests": {"cpu": "100m", "memory": "64Mi"}, "limits": {"cpu": "1", "memory": "384Mi"}}
+# An ensemble that is open to other namespaces may hold hundreds of groups' connections beside a full store.
+_SHARED_RESOURCES = _RESOURCES | {"limits": {"cpu": "1", "memory": "768Mi"}}
 
 
 class RaftBackend:
@@ -66,7 +68,7 @@ class RaftBackend:
             ],
             "readinessProbe": probe("/readyz", 2, 3),
             "livenessProbe": probe("/healthz", 10, 6),
-            "resources": _RESOURCES,
+            "resources": _RESOURCES if view.spec.allowed_namespaces is None else _SHARED_RESOURCES,
         }
         return [node]
 
