@@ -7,14 +7,13 @@ from contextlib import AsyncExitStack
 from functools import partial
 from typing import TYPE_CHECKING
 
-from tenure.agent import hooks
+from tenure.agent import hooks, jobs
 from tenure.agent.activity import AppActivity
 from tenure.agent.api import routes as api
 from tenure.agent.curator import latch as curator
 from tenure.agent.gate.forwarding_port import bind_forwarding_port
 from tenure.agent.gate.server import GateServer
 from tenure.agent.health import Checker
-from tenure.agent.jobs import scheduler as jobs
 from tenure.agent.leaving import Leaving
 from tenure.agent.settings import Settings
 from tenure.agent.status import StatusPort

@@ -2,24 +2,19 @@
 
 A job's checkpoint in the store says through which scheduled time it is done, and how often the next time has been
 started. A successor therefore fires whatever its predecessor left unrecorded, and never what it recorded.
-
-  checkpoint.py  reads and writes checkpoints      one_run.py     sees one try through
-  progress.py    says what to write                runner.py      what a kind of run must offer
-  wall_clock.py  gives the time of day             http_run.py    the kind that is a POST
-  grace.py       how long a leaving pod can wait   exec_run.py    the kind that is a command
 """
 
 import asyncio
 import logging
 import math
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, aclosing, suppress
+from contextlib import ExitStack, aclosing
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from tenure.agent.jobs import progress
-from tenure.agent.jobs.checkpoint import STORE_RETRY, CheckpointStore, delete_checkpoints
+from tenure.agent.jobs.checkpoint import STORE_RETRY, CheckpointStore
 from tenure.agent.jobs.grace import GracePeriod
 from tenure.agent.jobs.http_run import HttpRunner
 from tenure.agent.jobs.one_run import RunAttempt, key_of
@@ -28,7 +23,6 @@ from tenure.agent.jobs.wall_clock import SteadyWallClock
 from tenure.agent.settings import Settings
 from tenure.common import clock
 from tenure.common.backoff import backoff
-from tenure.common.names import DEFAULT_ELECTION
 from tenure.common.schedule import BadSchedule, Schedule
 from tenure.common.waiting import wait_for_event
 from tenure.election.driver import Election
@@ -51,44 +45,14 @@ LONGEST_SLEEP = 5.0  # the clock may be set meanwhile
 CLOCK_SKEW_MS = 60_000  # a checkpoint that is further ahead than this is reported
 
 
-async def run(
-    membership: Membership, settings: Settings, containers: "Mapping[str, ContainerRunner] | None" = None
-) -> None:
-    """Keeps one scheduler for each job, until cancelled."""
-    http = HttpRunner(settings.address, settings.named_ports, settings.proxied_ports, settings.job_secrets)
+def runner_for(
+    job: Job, membership: Membership, settings: Settings, containers: "Mapping[str, ContainerRunner]"
+) -> Runner:
+    if not job.command:
+        return HttpRunner(settings.address, settings.named_ports, settings.proxied_ports, settings.job_secrets)
+    from tenure.agent.jobs.exec_run import ExecRunner
 
-    def runner_for(job: Job) -> Runner:
-        if not job.command:
-            return http
-        from tenure.agent.jobs.exec_run import ExecRunner
-
-        return ExecRunner(membership, containers or {})
-
-    command_grace = max((each.grace_ms for each in settings.leader_commands), default=0) / 1000
-    wall_clock, grace = SteadyWallClock(), GracePeriod(membership, settings.grace_period, command_grace)
-    changed = asyncio.Event()
-    main = membership.election(DEFAULT_ELECTION)
-    schedulers: dict[str, asyncio.Task[None]] = {}
-    tidied: tuple[int, set[str]] | None = None  # the token and the jobs for which old checkpoints were deleted
-    with ExitStack() as subscriptions:
-        subscriptions.callback(membership.subscribe(grace.observe))
-        subscriptions.callback(membership.subscribe(changed.set))
-        subscriptions.callback(main.subscribe(changed.set))
-        async with asyncio.TaskGroup() as group:
-            group.create_task(wall_clock.run())
-            while True:
-                changed.clear()
-                names = {job.name for job in membership.roster.jobs} if membership.roster else set()
-                schedulers = {name: task for name, task in schedulers.items() if not task.done()}
-                for name in names - schedulers.keys():
-                    scheduler = JobScheduler(membership, name, runner_for, wall_clock, grace)
-                    schedulers[name] = group.create_task(scheduler.run())
-                    schedulers[name].add_done_callback(lambda _: changed.set())
-                if (token := main.serving_token()) is not None and tidied != (token, names) and membership.roster:
-                    with suppress(StoreError, StaleToken, BadValue):  # tried again at the next change
-                        if await delete_checkpoints(membership, token, keep=names):
-                            tidied = token, names
-                await changed.wait()
+    return ExecRunner(membership, containers)
 
 
 class JobScheduler:
