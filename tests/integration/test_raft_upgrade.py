@@ -4,6 +4,7 @@ import asyncio
 import json
 import shutil
 import sys
+from contextlib import AsyncExitStack
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ from tenure.store.connect import connect
 from tests.support.raft import RaftCluster
 from tests.support.raft_restarts import until_missed
 from tests.support.release import release_environment
+from tests.support.tenants import SharedStore
 from tests.support.waiting import eventually
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "raft-0.1.0"
@@ -122,3 +124,39 @@ async def test_a_store_that_the_release_filled_stays_in_step_while_its_nodes_rol
         assert (await eventually(in_step, "all nodes to agree", interval=0.1))[2] == room.RAISED_LIMIT
         assert len(await store.list(KEYS.prefix + "data/", timeout=60)) == number
         assert not any("Traceback" in node.log.read_text() for node in cluster.nodes)
+
+
+# Run by the release's code, with a group's credential: it leads, and then writes until the new node refuses.
+OLD_MEMBER = """
+import asyncio, itertools, pathlib, sys
+from tenure.election.keys import Keys
+from tenure.election.membership import Membership
+from tenure.election.records import Holder
+from tenure.store.base import Refused
+from tenure.store.connect import connect
+
+async def main():
+    store, keys = connect(sys.argv[1], pathlib.Path(sys.argv[2])), Keys(sys.argv[3])
+    member = Membership(store, keys, Holder(uid="u", name="m", nonce="n"))
+    election, running = member.election("main"), asyncio.create_task(member.run())
+    while not (token := election.token()):
+        await asyncio.sleep(0.01)
+    try:
+        for first in itertools.count(0, 32):
+            await store.txn({}, {keys.data(str(n)): b"" for n in range(first, first + 32)}, timeout=30)
+    except Refused as error:
+        print(election.token() == token, error)
+
+asyncio.run(asyncio.wait_for(main(), 60))
+"""
+
+
+async def test_a_member_of_the_release_leads_on_a_new_node_and_understands_its_refusals(tmp_path):
+    async with RaftCluster(tmp_path, size=1, tls=True, forked=True) as cluster, AsyncExitStack() as stack:
+        shared = SharedStore(cluster, cluster.address, stack)
+        keys = await shared.add_group("old", lease_ms=30_000)
+        arguments = "-c", OLD_MEMBER, cluster.address, shared.credentials(keys), keys.prefix
+        member = await asyncio.create_subprocess_exec(
+            sys.executable, *arguments, env=release_environment(), stdout=asyncio.subprocess.PIPE
+        )
+        assert (await member.communicate())[0].startswith(b"True the group has reached its quota of 1024 keys")

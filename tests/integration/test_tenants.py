@@ -2,6 +2,8 @@
 
 import secrets
 from contextlib import AsyncExitStack
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 from kazoo import exceptions as zk
@@ -10,10 +12,12 @@ from kazoo.security import OPEN_ACL_UNSAFE
 import tenure
 from tenure.common import web_client
 from tenure.controller.ensembles.backends.zookeeper import quotas
+from tenure.controller.ensembles.backends.zookeeper.backend import ZooKeeperBackend
 from tenure.election.keys import Keys
 from tenure.raft.core import room
 from tenure.raft.core.machine import Purge, Txn
 from tenure.raft.protocol import wire
+from tenure.resources.ensemble import EnsembleSpec
 from tenure.store.base import Committed, QuotaExceeded, Refused
 from tenure.store.zookeeper.quota import QUOTAS
 from tests.support import zookeeper
@@ -64,6 +68,13 @@ async def call(store, request):
             return error
 
     return await store.session.run(outcome, 30)
+
+
+async def observe(store):
+    """One round of the operator's, on a ZooKeeper whose only server leads."""
+    backend, spec = ZooKeeperBackend(), EnsembleSpec(backend="ZooKeeper", replicas=1)
+    backend._states = AsyncMock(return_value={"zk-ensemble-0": "Leader"})
+    return await backend.observe(SimpleNamespace(spec=spec, store=store, bootstrap=True, namespace="ns", name="zk"))
 
 
 async def refusals(cluster):
@@ -199,7 +210,7 @@ async def test_on_zookeeper_a_group_that_was_over_its_quota_before_it_had_one_ke
     store = managed.client(keys)
     await put(managed.operator, keys.roster, b"{}")
     await store.txn({}, {keys.record(str(n)): b"a lease" for n in range(8)}, **PATIENT)
-    await managed.update_quotas()
+    assert (await observe(managed.operator)).ready
     for key in (keys.record("0"), keys.tenure("0")):
         await put(store, key, b"a longer lease")
     with pytest.raises(QuotaExceeded, match="quota of 2 keys for elections"):

@@ -156,6 +156,11 @@ def test_default_resources_fit_a_small_limit_range_and_the_users_own_are_left_al
     assert template(backend, {"resources": own}, limit_ranges=small)["spec"]["containers"][0]["resources"] == own
 
 
+def test_raft_nodes_that_are_open_to_other_namespaces_may_use_more_memory():
+    pods = [template("Raft", spec)["spec"] for spec in ({}, {"allowedNamespaces": {"selector": {}}})]
+    assert [pod["containers"][0]["resources"]["limits"]["memory"] for pod in pods] == ["384Mi", "768Mi"]
+
+
 def test_a_zookeeper_roll_outlasts_the_cluster_dns_cache():
     view, backend = make_view(spec=EnsembleSpec(backend="ZooKeeper")), BACKENDS["ZooKeeper"]()
     wanted = objects.stateful_set(view, backend, {}, OperatorOptions(image="i"), 3, rolling=True)
