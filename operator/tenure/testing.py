@@ -15,7 +15,8 @@ __all__ = ["LocalGroup", "tenure_group"]
 
 
 @pytest.fixture
-def tenure_group() -> Iterator[LocalGroup]:
-    """Three members with a lease of one second, one of which leads."""
-    with LocalGroup(lease=1.0) as group:
+def tenure_group(request: pytest.FixtureRequest) -> Iterator[LocalGroup]:
+    """Three members with a lease of one second, one of which leads. An indirect parameter gives other arguments."""
+    arguments = {"lease": 1.0, **getattr(request, "param", {})}
+    with LocalGroup(**arguments) as group:
         yield group

@@ -4,20 +4,16 @@ import os
 import socket
 import subprocess
 import sys
-import urllib.request
 from contextlib import suppress
 
 import pytest
-import yaml
 
 import tenure
 from tenure.local import LocalGroup, binds
 from tests.support.apps import TENURE, Program, is_alive
+from tests.support.laptop import APP, get, workload, write
 from tests.support.versions import ROOT
 from tests.support.waiting import wait_for
-
-APP = [sys.executable, str(ROOT / "tests/support/laptop_app.py")]
-LONG_LEASE = "5m"  # no test outlasts it, so a change of leader never comes from a lease that ran out
 
 
 @pytest.fixture
@@ -25,25 +21,6 @@ def port():
     """The app's port in the manifest. The test holds it, so a copy that is not moved cannot listen."""
     with socket.create_server(("127.0.0.1", 0)) as held:
         yield held.getsockname()[1]
-
-
-def write(folder, *neighbours, **spec):
-    group = {"apiVersion": "tenure.dev/v1alpha1", "kind": "LeadershipGroup", "metadata": {"name": "shop"}}
-    path = folder / "group.yaml"
-    path.write_text(yaml.safe_dump_all([group | {"spec": {"leaseDuration": LONG_LEASE} | spec}, *neighbours]))
-    return path
-
-
-def workload(**container):
-    pod = {"metadata": {"labels": {"tenure.dev/group": "shop"}}, "spec": {"containers": [{"name": "app"} | container]}}
-    return {"kind": "Deployment", "spec": {"replicas": 2, "template": pod}}
-
-
-def get(port, path="/"):
-    """The member that answered, and its process ID."""
-    with urllib.request.urlopen(f"http://127.0.0.1:{port}{path}", timeout=20) as answer:
-        member, pid = answer.read().decode().split()
-    return member, int(pid)
 
 
 def served_by(port):

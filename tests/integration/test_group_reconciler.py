@@ -119,7 +119,7 @@ class Group:
     async def add_pod(self, name, image="new", **metadata):
         spec, uid = objects.spec_of(self.body), kinds.uid_of(self.body)
         metadata |= {"name": name, "labels": {names.GROUP_LABEL: self.name}}
-        pod = {"metadata": metadata, "spec": {"containers": [{"name": "app", "image": "app"}]}}
+        pod = {"metadata": metadata, "spec": {"containers": [{"name": "app", "image": "app", "command": ["app"]}]}}
         pod = injection.inject(
             pod, injection.Injection(group=self.name, group_uid=uid, spec=spec, image=image, store="")
         )

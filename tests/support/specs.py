@@ -10,6 +10,7 @@ from tenure.resources import crds
 
 DURATIONS = ["2s", "1500ms", "1.5s", "1m30s", " 1m 30 s", "1.000001s", ".9m", "5m"]
 _CHECKS = "httpGet", "tcpSocket", "grpc", "readinessProbe"
+_HOOKS = "position", "promote", "follow", "demote"
 _LEFT_OUT = "external", "ensemble", "ensembleRef", "exec"
 
 
@@ -47,6 +48,8 @@ def values(schema, name=""):
             kinds = [st.fixed_dictionaries({kind: fields.pop(kind)}) for kind in _CHECKS]
             rest = st.fixed_dictionaries({}, optional=fields)
             return st.builds(operator.or_, st.one_of(kinds), rest)
+        if name in _HOOKS:
+            return st.fixed_dictionaries({"httpPost": fields.pop("httpPost")}, optional=fields)
         if "valueFrom" in fields:
             sources = [st.fixed_dictionaries({source: value}) for source, value in fields.items()]
             return st.builds(operator.or_, st.fixed_dictionaries(required), st.one_of(sources))

@@ -62,6 +62,7 @@ def command(
     """Run a group on this machine, with no Kubernetes.
 
     Each member gets an agent and a copy of COMMAND, and each Service a local port. Nothing is kept when it ends.
+    A group with hooks, exec jobs or runOnLeader needs no COMMAND if its container's own can run on this machine.
     """
     from tenure.local import LocalGroup
 
@@ -72,8 +73,8 @@ def command(
     if program and not files and program[0].endswith((".yaml", ".yml")):
         raise click.UsageError(f"give the manifest as -f {program[0]}")
     logs.configure(level="warning")
-    for logger in ("tenure.agent.health", "tenure.agent.jobs"):  # the group reports the same, with the member's name
-        logging.getLogger(logger).setLevel(logging.ERROR)
+    for part in ("health", "jobs", "hooks"):  # the group reports the same, with the member's name
+        logging.getLogger(f"tenure.agent.{part}").setLevel(logging.ERROR)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if sys.platform != "win32":
         signal.signal(signal.SIGTTIN, signal.SIG_IGN)  # else reading commands would suspend a background process
@@ -87,8 +88,7 @@ def command(
             elections=elections,
             store=store,
             credentials=credentials,
-            # Copies that ignore TENURE_AGENT_URL must not all reach one agent on the usual port, and all lead at once.
-            port=(0 if program else API_PORT) if port is None else port,
+            port=port,
             well_known_ports=port != 0,
             start_timeout=math.inf,
             output=_say,
@@ -99,7 +99,8 @@ def command(
             for service, ports in group.services.items():
                 for number, local in ports.items():
                     _say(f"Service {service}:{number} is at 127.0.0.1:{local}")
-            more = ("kill MEMBER, " if program else "") + ("trigger JOB, " if group.jobs else "")
+            more = ("kill MEMBER, " if group.has_programs else "") + ("trigger JOB, " if group.jobs else "")
+            more += "wipe MEMBER, accept-data-loss MEMBER, " if group.has_hooks else ""
             usage = f"Type depose [ELECTION], {more}crash MEMBER, restart MEMBER or quit."
             _say(usage)
             group.on_elected(lambda member, election, token: _say(f"{member} leads {election} with token {token}"))
@@ -123,6 +124,10 @@ def _obey(group: "LocalGroup", usage: str) -> None:
                         group.depose(*election)
                     case ["kill", member]:
                         group.kill(member)
+                    case ["wipe", member]:
+                        group.wipe(member)
+                    case ["accept-data-loss", member]:
+                        group.depose(to=member, accept_data_loss=True)
                     case ["trigger", job]:
                         group.trigger(job)
                     case ["crash", member]:

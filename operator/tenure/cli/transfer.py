@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 POLL_PERIOD = 0.1
 PICK_UP_LIMIT = 15.0  # for the operator to take the request
+CATCH_UP_LIMIT = 15.0  # after which the leader's agent calls a transfer off
 RUNTIME_LAG = 5.0  # status learns of run-time elections by polling
 
 
@@ -109,6 +110,7 @@ async def _successor(kube: "Kube", group: Obj, before: Obj, request: str) -> Obj
     # Status has the lease also when the spec leaves it to the back end.
     limit = PICK_UP_LIMIT + RUNTIME_LAG + (millis(spec["drainTimeout"]) + 2 * group["status"]["largestLeaseMs"]) / 1000
     limit += _hooks_seconds(spec) if before["name"] == names.DEFAULT_ELECTION else 0
+    limit += _commands_seconds(spec, before["name"])
     called_off = _called_off(group)
     # The leader first lets each of its jobs finish one run.
     jobs = {each["name"]: each for each in spec.get("jobs", ()) if each["election"] == before["name"]}
@@ -141,8 +143,19 @@ def _hooks_seconds(spec: Obj) -> float:
     """How long the hooks may hold up a handover: `demote`, the successor's catching up, `position` and `promote`."""
     from tenure.resources.hooks import HooksSpec
 
-    hooks = HooksSpec.model_validate(spec.get("hooks", {})).record(None)
-    return (2 * hooks.promotion_ms + (hooks.demote.timeout_ms if hooks.demote else 0)) / 1000
+    if "hooks" not in spec:
+        return 0.0
+    hooks = HooksSpec.model_validate(spec["hooks"]).record(None)
+    return CATCH_UP_LIMIT + (2 * hooks.promotion_ms + (hooks.demote.timeout_ms if hooks.demote else 0)) / 1000
+
+
+def _commands_seconds(spec: Obj, election: str) -> float:
+    """How long `runOnLeader` may hold up a handover: the old command's grace, and the new one's start."""
+    from tenure.common.durations import millis
+    from tenure.election.leader_command import LONGEST_START
+
+    graces = [millis(each["grace"]) / 1000 for each in spec.get("runOnLeader", ()) if each["election"] == election]
+    return max(graces) + LONGEST_START if graces else 0.0
 
 
 def _called_off(group: Obj) -> int:

@@ -1,8 +1,8 @@
 """A whole group in one process, for `tenure dev` and for users' tests. It writes the roster in the operator's place."""
 
 import asyncio
+import random
 import secrets
-import socket
 import sys
 import tempfile
 import threading
@@ -12,30 +12,28 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from msgspec.structs import replace
-
-from tenure.agent.settings import GatePort, Settings
 from tenure.client.blocking import Client
 from tenure.client.errors import Error, Unavailable
 from tenure.client.transport import Reply, target
 from tenure.common import clock, web_client
-from tenure.common.names import DEFAULT_ELECTION
+from tenure.common.durations import millis
+from tenure.common.names import API_PORT, DEFAULT_ELECTION, FOLLOWER
 from tenure.election.admin import request_transfer
 from tenure.election.job_triggers import request_run
 from tenure.election.keys import Keys
-from tenure.election.records import Record, State, encode
-from tenure.local import ports, services, watch
+from tenure.election.promotion.admin import accept_data_loss
+from tenure.election.records import Record, State, decode, encode
+from tenure.local import ports, promotion, services, watch
+from tenure.local.agents import POLL, START_TIMEOUT, LocalAgents, cancel
 from tenure.local.app import LocalApp
 from tenure.local.manifest import File, Manifest, ServicePort, read
 from tenure.local.ports import HOST
-from tenure.local.roster import first_roster
+from tenure.local.roster import as_the_app_is, first_roster
 from tenure.store.base import Committed, StoreError, Unknown
 from tenure.store.connect import connect
 
-START_TIMEOUT = 15.0
 STRAGGLER_WAIT = 5.0  # once a member can lead, how long the start waits for the others
 RECORD_WAIT = 1.0  # for the record of an election that was registered a moment ago
-POLL = 0.01
 
 T = TypeVar("T")
 
@@ -47,7 +45,8 @@ class LocalGroup:
     for each member, and has `start_timeout` seconds to become healthy. `output` gets its lines, and the group's news.
     `members` and `lease`, in seconds, replace the manifest's, and `elections` are declared beside its own. `store` is
     the address of a store to use in place of the embedded one. `port` is the first agent's, and the others count up
-    from it; 0 takes any free ones. So do Services, unless `well_known_ports` asks for their own numbers.
+    from it; 0 takes any free ones. So do Services, unless `well_known_ports` asks for their own numbers. With None
+    it is the usual one, unless the group runs programs.
     """
 
     def __init__(
@@ -61,7 +60,7 @@ class LocalGroup:
         elections: Sequence[str] = (),
         store: str | None = None,
         credentials: Path | None = None,
-        port: int = 0,
+        port: int | None = 0,
         well_known_ports: bool = False,
         start_timeout: float = 60.0,
         output: Callable[[str], object] = print,
@@ -71,12 +70,17 @@ class LocalGroup:
         if isinstance(command, str):
             raise TypeError(f"command must be a list of arguments, such as {command.split()!r}")
         self._manifest = Manifest() if manifest is None else read(manifest, group)
-        self._roster = first_roster(self._manifest, members, lease, elections, running=not command)
+        self._roster = first_roster(self._manifest, members, lease, elections)
         self.members = [member.name for member in self._roster.members]
+        self.has_programs = bool(command or (self._manifest.pod and self._manifest.pod.has_programs))
+        if port is None:
+            # Copies that ignore TENURE_AGENT_URL must not all reach one agent on the usual port, and all lead at once.
+            port = 0 if self.has_programs else API_PORT
         if port + len(self.members) - 1 > 65535:
             raise ValueError(f"{len(self.members)} ports from {port} on do not fit below 65536")
         self.elections = [election.name for election in self._roster.elections]
         self.jobs = [job.name for job in self._roster.jobs]
+        self.has_hooks = bool(self._roster.hooks)
         self.urls: dict[str, str] = {}  # of each member's agent
         self.services: dict[str, dict[int, int]] = {}  # by a Service's name and port, the port on 127.0.0.1
         self._command, self._output, self._start_timeout = list(map(str, command)), output, start_timeout
@@ -84,13 +88,11 @@ class LocalGroup:
         self._well_known_ports = well_known_ports
         self._uid = secrets.token_hex(8)
         self._keys = Keys.of("local", self._manifest.name, self._uid)
-        self._ports: dict[str, int] = {}
-        self._gates: dict[str, dict[str, GatePort]] = {}  # by member and name
-        self._leaders: dict[str, str | None] = {}  # of the elections that have a Service
-        self._agents: dict[str, asyncio.Task[None]] = {}
+        self._leaders: dict[str, tuple[str | None, int]] = {}  # with their tokens, of the elections that have a Service
         self._programs: list[asyncio.Task[None]] = []
         self._clients: list[Client] = []
         self._stack = AsyncExitStack()
+        self._agents = LocalAgents((), 0, self._stack)
 
     def __enter__(self) -> Self:
         # What runs the agents is imported only now, so that a conftest.py which names the fixture loads on Windows.
@@ -103,8 +105,8 @@ class LocalGroup:
         self._thread.start()
         try:
             self._call(self._open())
-            if self._command or not ports.is_needed_to_lead(self._manifest):
-                self.leader()
+            if self.has_programs or not ports.is_needed_to_lead(self._manifest):
+                self.leader(timeout=self._start_timeout if self._manifest.pod else None)
         except BaseException:
             self.__exit__()
             raise
@@ -132,24 +134,46 @@ class LocalGroup:
         """Waits until a running member leads, and returns its name. Raises TimeoutError."""
         return self._call(self._await_leader(election, timeout))[0]
 
-    def depose(self, election: str = DEFAULT_ELECTION, *, to: str | None = None) -> str:
-        """A planned handover. Returns the next leader's name. Raises ValueError for an election that nobody has."""
-        return self._call(self._depose(election, self._known(to) if to else ""))
+    def depose(self, election: str = DEFAULT_ELECTION, *, to: str | None = None, accept_data_loss: bool = False) -> str:
+        """A planned handover. Returns the next leader's name. Raises ValueError, and Error if it is called off."""
+        hooks = self._roster.hooks
+        if accept_data_loss and not (to and election == DEFAULT_ELECTION and hooks and hooks.position):
+            raise ValueError("accepting a loss of data needs a member, the election main and hooks.position")
+        return self._call(self._depose(election, self._known(to) if to else "", accept_data_loss))
+
+    def followers(self, count: int | None = None, *, timeout: float = 60.0) -> list[str]:
+        """Waits until `count` members follow the leader, by default all others that run. Raises TimeoutError."""
+        if not self.has_hooks:
+            raise ValueError("the group has no hooks, so no member follows another")
+        return self._call(self._await_followers(count, timeout))
+
+    def path(self, member: str, path: str) -> Path:
+        """Where a path in one of the pod's volumes is for that member. Raises ValueError."""
+        if not self._app.pod or (local := self._app.pod.path(self._known(member), path)) == path:
+            raise ValueError(f"{path} is in none of the volumes that the group imitates")
+        return Path(local)
 
     def crash(self, member: str) -> None:
         """Stops an agent without a handover, so that its leases have to run out."""
-        self._call(self._crash(self._known(member)))
+        self._call(self._agents.crash(self._known(member)))
 
     def restart(self, member: str) -> None:
         """Starts a member's agent anew, at the same URL."""
         self.crash(member)
-        self._call(self._start(member))
+        self._call(self._agents.start(member))
 
     def kill(self, member: str) -> None:
         """Kills a member's copy of the command. Its agent lives on, and the copy starts again after a pause."""
-        if not self._command:
+        if not self.has_programs:
             raise ValueError("the group was given no command, so it has no program to kill")
-        self._app.programs[self._known(member)].kill()
+        for program in self._app.programs[self._known(member)]:
+            program.kill()
+
+    def wipe(self, member: str) -> None:
+        """As `kill`, and the copy starts again with empty volumes, as when a pod has lost its disk."""
+        if not (self._app.pod and self.has_programs):
+            raise ValueError("the group runs no container's command, so it has no volumes to wipe")
+        self._app.wipe(self._known(member))
 
     def trigger(self, job: str) -> None:
         """Asks the leader to run a job now, and does not wait for the result. Raises ValueError."""
@@ -176,69 +200,79 @@ class LocalGroup:
             future.cancel()
 
     async def _open(self) -> None:
-        for index, member in enumerate(self.members):
-            self._ports[member] = self._reserve(self._first_port and self._first_port + index)
-            self.urls[member] = f"http://{HOST}:{self._ports[member]}"
-        self._lay_out_app()
-        is_shared = self._address is not None
-        self._address = self._address or await self._embed_store()
-        self._store = connect(self._address, self._credentials)
+        manifest, output = self._manifest, self._output
+        agents = self._agents = LocalAgents(self.members, self._first_port, self._stack)
+        self.urls |= {member: f"http://{HOST}:{port}" for member, port in agents.api_ports.items()}
+        app = self._app = LocalApp(
+            manifest, self._command, self.urls, self._stack, output, well_known_ports=self._well_known_ports
+        )
+        self._roster = as_the_app_is(app.pod.with_local_commands(self._roster) if app.pod else self._roster, app)
+        for note in manifest.notes():
+            output(f"Note: {note}")
+        address = self._address or await self._embed_store()
+        self._store = connect(address, self._credentials)
         self._stack.push_async_callback(self._store.close)
-        await self._create_group()
-        if is_shared:
+        await self._create_group(address)
+        if self._address:
             self._stack.push_async_callback(self._purge)
-        await asyncio.gather(*map(self._start, self.members))
+        agents.configure(manifest, app, self._uid, address, self._credentials)
+        await asyncio.gather(*map(agents.start, self.members))
         self._open_services()
         for job in self._roster.jobs:
-            self._spawn(watch.report_runs(self._store, self._keys, job.name, self._output))
-        if self._command or ports.is_needed_to_lead(self._manifest):
-            self._spawn(watch.report_health(self._store, self._keys, self._output))
-        if self._command:
+            self._spawn(watch.report_runs(self._store, self._keys, job.name, output))
+        if app.has_programs or ports.is_needed_to_lead(manifest):
+            self._spawn(watch.report_health(self._store, self._keys, output))
+        if self._roster.hooks:
+            self._spawn(promotion.report(self._store, self._keys, output))
+        if app.has_programs:
             self._spawn(self._publish_programs())
-            self._programs = [asyncio.create_task(program.run()) for program in self._app.programs.values()]
+            self._programs = [asyncio.create_task(each.run()) for own in app.programs.values() for each in own]
             await self._await_programs()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        self._stack.push_async_callback(_cancel, asyncio.create_task(work))
+        self._stack.push_async_callback(cancel, asyncio.create_task(work))
 
-    def _lay_out_app(self) -> None:
-        spec = self._manifest.spec
-        self._app = LocalApp(
-            self._manifest, self._command, self.urls, self._stack, self._output, well_known_ports=self._well_known_ports
-        )
-        for member, app_ports in self._app.ports.items():
-            gated = spec.ports if spec.gate == "Proxy" else []
-            self._gates[member] = {port.label: ports.gate(port, self._reserve(0), app_ports) for port in gated}
-        for note in self._manifest.notes():
-            self._output(f"Note: {note}")
+    async def _follow_tenures(self, election: str, callback: Callable[[str | None, int], object]) -> None:
+        if self._roster.hooks and election == DEFAULT_ELECTION:
+            await promotion.tenures(self._store, self._keys, callback)
+        else:
+            await watch.tenures(self._store, self._keys, election, callback)
 
     def _open_services(self) -> None:
-        def set_leader(election: str, member: str | None, _token: int) -> None:
-            self._leaders[election] = member
+        def set_leader(election: str, member: str | None, token: int) -> None:
+            self._leaders[election] = member, token
 
         for election in {port.election for port in self._app.listeners}:
-            self._spawn(watch.tenures(self._store, self._keys, election, partial(set_leader, election)))
+            self._spawn(self._follow_tenures(election, partial(set_leader, election)))
         for port, listener in self._app.listeners.items():
             self.services.setdefault(port.service, {})[port.port] = listener.getsockname()[1]
             self._spawn(services.serve(listener, partial(self._destinations, port)))
 
-    def _destinations(self, port: ServicePort) -> list[int]:
-        leader = self._leaders.get(port.election)
-        if not port.gate:
-            return [self._app.ports[leader][port.target]] if leader else []
-        # Any gate will do, since it holds a connection or forwards it. The leader's saves a hop.
-        return [self._gates[member][port.gate].port for member in sorted(self._agents, key=lambda m: m != leader)]
+    async def _destinations(self, port: ServicePort) -> list[tuple[str, int]]:
+        leader, token = self._leaders.get(port.election, (None, 0))
+        members = random.sample(list(self._agents.running), len(self._agents.running))
+        if port.role == FOLLOWER:
+            members = [member for member in members if member != leader]
+            if port.election == DEFAULT_ELECTION and self._roster.hooks and self._roster.hooks.follow:
+                following: list[str] = []
+                with suppress(StoreError):
+                    following = await promotion.followers(self._store, self._keys, token)
+                members = [member for member in members if member in following]
+        elif port.role and port.gate:
+            # Any gate will do, since it holds a connection or forwards it. The leader's saves a hop.
+            members.sort(key=lambda member: member != leader)
+        elif port.role:
+            members = [leader] if leader else []
+        numbers = [
+            self._agents.gates[m][port.gate].port if port.gate else self._app.ports[m][port.target] for m in members
+        ]
+        return [(self._app.addresses[member], number) for member, number in zip(members, numbers, strict=True)]
 
     async def _publish_programs(self) -> None:
         """Tells the agents whose program runs, as the operator does with the kubelet's reports."""
         while await self._app.changed.wait():
             self._app.changed.clear()
-            runs = {member: program.pid is not None for member, program in self._app.programs.items()}
-            members = tuple(
-                replace(each, containers_running=runs[each.name], ready=runs[each.name], probe_ready=runs[each.name])
-                for each in self._roster.members
-            )
-            self._roster = replace(self._roster, members=members)
+            self._roster = as_the_app_is(self._roster, self._app)
             if not isinstance(await self._store.txn({}, {self._keys.roster: encode(self._roster)}), Committed):
                 self._app.changed.set()
                 await asyncio.sleep(watch.POLL)
@@ -254,19 +288,7 @@ class LocalGroup:
             if able == len(self.members) or clock.now() > nobody_able_at + STRAGGLER_WAIT:
                 return
             if not able and clock.now() > give_up_at:
-                raise TimeoutError(f"no member became healthy within {self._start_timeout:g}s{_listed(reasons)}")
-
-    def _reserve(self, port: int) -> int:
-        holder = self._stack.enter_context(socket.socket())
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            holder.bind((HOST, port))
-        except OSError as error:
-            raise Error(f"port {port} cannot be used: {error.strerror}") from None
-        bound: int = holder.getsockname()[1]
-        if sys.platform != "linux":  # only Linux lets the agent listen on a port that this socket keeps bound
-            holder.close()
-        return bound
+                raise TimeoutError(f"no member became healthy within {self._start_timeout:g}s{await self._problems()}")
 
     async def _embed_store(self) -> str:
         from tenure.raft.server.serving import single_node
@@ -274,7 +296,7 @@ class LocalGroup:
         directory = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="tenure-"))
         return await self._stack.enter_async_context(single_node(Path(directory)))
 
-    async def _create_group(self) -> None:
+    async def _create_group(self, address: str) -> None:
         # Nobody has ever led under this new UID, so the records start released and spare the wait of one lease.
         record = encode(Record(state=State.RELEASED, token=clock.unix_ms(), lease_ms=self._roster.lease_ms))
         keys = self._keys
@@ -283,7 +305,7 @@ class LocalGroup:
         give_up_at = clock.now() + START_TIMEOUT
         while isinstance(outcome := await self._store.txn({keys.roster: None}, puts), Unknown):
             if clock.now() > give_up_at:
-                raise Unavailable(f"no answer from the store at {self._address}: {outcome.cause}")
+                raise Unavailable(f"no answer from the store at {address}: {outcome.cause}")
             await asyncio.sleep(POLL)
 
     async def _purge(self) -> None:
@@ -291,64 +313,48 @@ class LocalGroup:
             await self._store.purge(self._keys.prefix)
 
     async def _close(self) -> None:
-        await asyncio.gather(*map(self._crash, list(self._agents)))
-        await asyncio.gather(*map(_cancel, self._programs))
+        await asyncio.gather(*map(self._agents.crash, list(self._agents.running)))
+        await asyncio.gather(*map(cancel, self._programs))
         await self._stack.aclose()
         await self._loop.shutdown_asyncgens()
 
-    async def _run_agent(self, settings: Settings) -> None:
-        from tenure.agent import sidecar
-
-        await sidecar.run(settings)
-
-    async def _start(self, member: str) -> None:
-        spec, probe, app_ports = self._manifest.spec, self._manifest.probe, self._app.ports[member]
-        settings = Settings(
-            namespace="local",
-            group=self._manifest.name,
-            group_uid=self._uid,
-            member=member,
-            store=self._address or "",
-            credentials=self._credentials,
-            api_port=self._ports[member],
-            status_port=0,
-            forward_port=0,
-            gates=tuple(self._gates[member].values()),
-            named_ports=ports.named(app_ports),
-            probes={spec.probed_container: ports.check_by_name(probe)} if probe else {},
-            job_secrets=self._app.job_secrets,
-            app_port=next((app_ports[port.target] for port in spec.ports if port.protocol == "TCP"), None),
-        )
-        agent = self._agents[member] = asyncio.create_task(self._run_agent(settings))
-        give_up_at = clock.now() + START_TIMEOUT
-        while not agent.done() and clock.now() < give_up_at:
-            await asyncio.sleep(POLL)
-            with suppress(web_client.RequestFailed):
-                if (await web_client.request("GET", HOST, settings.api_port, "/v1/members", timeout=1)).status == 200:
-                    return
-        raise Error(f"the agent of {member} did not start: {agent.exception() if agent.done() else 'timed out'}")
-
-    async def _crash(self, member: str) -> None:
-        if agent := self._agents.pop(member, None):
-            await _cancel(agent)
-
     async def _await_leader(self, election: str, timeout: float | None, after: int = 0) -> tuple[str, int]:
-        timeout = START_TIMEOUT + 2 * self._roster.lease_ms / 1000 if timeout is None else timeout
+        hooks_ms = self._roster.hooks.promotion_ms if self._roster.hooks else 0
+        timeout = START_TIMEOUT + (2 * self._roster.lease_ms + hooks_ms) / 1000 if timeout is None else timeout
         give_up_at, path = clock.now() + timeout, target("elections", election)
         while True:
-            for member in list(self._agents):
+            for member in list(self._agents.running):
                 with suppress(web_client.RequestFailed):
-                    response = await web_client.request("GET", HOST, self._ports[member], path, timeout=1)
+                    response = await web_client.request("GET", HOST, self._agents.api_ports[member], path, timeout=1)
                     answer = Reply(response.status, response.body).checked().json()
                     if answer["isLeader"] and answer["token"] > after:
                         return member, answer["token"]
             if clock.now() > give_up_at:
-                reasons = await watch.objections(self._store, self._keys)
-                raise TimeoutError(f"no member came to lead {election!r} within {timeout:g}s{_listed(reasons)}")
+                raise TimeoutError(f"no member came to lead {election!r} within {timeout:g}s{await self._problems()}")
             await asyncio.sleep(POLL)
 
+    async def _await_followers(self, count: int | None, timeout: float) -> list[str]:
+        give_up_at = clock.now() + timeout
+        while True:
+            _, token = await self._await_leader(DEFAULT_ELECTION, max(give_up_at - clock.now(), 0))
+            found = [m for m in await promotion.followers(self._store, self._keys, token) if m in self._agents.running]
+            if len(found) >= (len(self._agents.running) - 1 if count is None else count):
+                return sorted(found)
+            if clock.now() > give_up_at:
+                raise TimeoutError(f"only {len(found)} came to follow within {timeout:g}s{await self._problems()}")
+            await asyncio.sleep(5 * POLL)
+
+    async def _problems(self) -> str:
+        """For the end of an error's message."""
+        found = [f"{member}: {why}" for member, why in (await watch.objections(self._store, self._keys)).items() if why]
+        found += await promotion.problems(self._store, self._keys) if self._roster.hooks else []
+        return "".join(f"; {each}" for each in found)
+
     async def _watch(self, callback: Callable[[str, str, int], object]) -> None:
-        self._spawn(watch.leaders(self._store, self._keys, self.elections, callback))
+        async def follow(election: str) -> None:
+            await self._follow_tenures(election, lambda member, token: member and callback(member, election, token))
+
+        self._spawn(watch.elections(self._store, self._keys, self.elections, follow))
 
     async def _require(self, election: str) -> None:
         give_up_at = clock.now() + RECORD_WAIT
@@ -357,23 +363,30 @@ class LocalGroup:
                 raise ValueError(f"{election!r} is none of {', '.join(self.elections)}, and nobody has registered it")
             await asyncio.sleep(POLL)
 
-    async def _depose(self, election: str, to: str) -> str:
+    async def _depose(self, election: str, to: str, accept_loss: bool) -> str:
         await self._require(election)
-        leader, token = await self._await_leader(election, None)
-        if leader == to:
-            return leader
-        await request_transfer(self._store, self._keys, election, token, to)
-        # A handover waits for one run of each job, and then for busy connections.
-        roster = self._roster
+        store, keys, roster = self._store, self._keys, self._roster
+        if not (accept_loss or roster.paused):  # both are for when no live leader may come
+            await self._await_leader(election, None)
+        entry = await store.get(keys.tenure(election))
+        record = decode(entry.value, Record) if entry else Record(state=State.RELEASED, token=0, lease_ms=0)
+        before = await promotion.read_state(store, keys)
+        holds = record.state is State.HELD and record.holder is not None and record.holder.name == to
+        if accept_loss:
+            await accept_data_loss(store, keys, record.token, to)
+        if not holds:
+            await request_transfer(store, keys, election, record.token, to)
+        # A handover waits for one run of each job, then for busy connections, then for the commands' grace,
+        # the successor's catching up and the hooks.
         longest_ms = sum(job.timeout_ms for job in roster.jobs) + roster.drain_timeout_ms
-        timeout = START_TIMEOUT + (longest_ms + 2 * roster.lease_ms) / 1000
-        return (await self._await_leader(election, timeout, after=token))[0]
-
-
-def _listed(reasons: dict[str, str]) -> str:
-    return "".join(f"; {member}: {reason}" for member, reason in reasons.items() if reason)
-
-
-async def _cancel(task: "asyncio.Task[None]") -> None:
-    task.cancel()
-    await asyncio.gather(task, return_exceptions=True)
+        longest_ms += sum(millis(each.grace) for each in self._manifest.spec.run_on_leader or ())
+        longest_ms += 15_000 + 3 * roster.hooks.promotion_ms if roster.hooks else 0
+        give_up_at = clock.now() + START_TIMEOUT + (longest_ms + 2 * roster.lease_ms) / 1000
+        while True:
+            try:
+                return (await self._await_leader(election, watch.POLL, after=record.token - holds))[0]
+            except TimeoutError:
+                if (state := await promotion.read_state(store, keys)).called_off_count > before.called_off_count:
+                    raise Error(f"the transfer was called off: {state.called_off}") from None
+                if clock.now() > give_up_at:
+                    raise TimeoutError(f"no successor came to lead {election!r}{await self._problems()}") from None

@@ -12,8 +12,10 @@ from typing import Any
 import yaml
 
 from tenure.common import names
-from tenure.controller.admission.pods import Container, lasting_containers
+from tenure.controller.admission.pods import Container, InjectionError, lasting_containers
 from tenure.election.records import Health
+from tenure.local.pod import PodTemplate, template
+from tenure.local.volumes import Stored
 from tenure.resources.group import GroupSpec
 from tenure.resources.health import HealthSpec
 
@@ -27,13 +29,14 @@ Document = dict[str, Any]
 
 @dataclass(frozen=True, slots=True)
 class ServicePort:
-    """A port of a Service that follows an election's leader."""
+    """A port of a Service that selects the group's members."""
 
     service: str
     port: int
     election: str
     target: int | str  # the app's port
     gate: str = ""  # the gate's name in the agent; empty if traffic goes straight to the app
+    role: str = names.LEADER  # of the members that it selects, in that election; empty for all members
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,12 +50,15 @@ class Manifest:
     named_ports: dict[str, int] = field(default_factory=dict)
     probe: Health | None = None  # the readiness probe that `health.readinessProbe` names, if an agent can run it
     services: list[ServicePort] = field(default_factory=list)
-    secrets: dict[tuple[str, str], bytes] = field(default_factory=dict, repr=False)  # by name and key
+    secrets: Stored = field(default_factory=dict, repr=False)
+    pod: PodTemplate | None = None  # only if the group has hooks, exec jobs or `runOnLeader`
+    is_parallel: bool = True  # the workload, if there is one, suits `replication`
 
     def job_secrets(self) -> dict[tuple[str, str], bytes | None]:
-        """The value of each Secret's key that a job's header names, or None if the files do not have it."""
-        wanted = [(each.secret, each.key) for job in self.spec.jobs for each in job.record().headers if each.secret]
-        return {reference: self.secrets.get(reference) for reference in wanted}
+        """The value of each Secret's key that a job's or a hook's header names, or None if the files lack it."""
+        senders = [*self.spec.jobs, *(self.spec.hooks.by_name.values() if self.spec.hooks else ())]
+        headers = [header.record() for each in senders if each.http_post for header in each.http_post.http_headers]
+        return {(h.secret, h.key): self.secrets.get(h.secret, {}).get(h.key) for h in headers if h.secret}
 
     def notes(self) -> Iterator[str]:
         """What the manifest asks for and a local group cannot do."""
@@ -66,7 +72,15 @@ class Manifest:
                 yield f"the {port.protocol} port {port.port} gets no local port."
         for (secret, key), value in self.job_secrets().items():
             if value is None:
-                yield f"the files have no Secret {secret} with the key {key}, so a job that needs it cannot run."
+                yield f"the files have no Secret {secret} with the key {key}, so a job or hook that needs it fails."
+        if self.spec.placement:
+            yield "spec.placement has no effect here: members have no nodes, and nothing rebalances."
+        if self.spec.paused:
+            yield "the group is paused, so a leader that fails is replaced only by `depose`."
+        if self.pod and self.pod.has_init_containers:
+            yield "the pod's init containers are not run."
+        if self.spec.replication and not self.is_parallel:
+            yield "in a cluster, replication.copies needs a StatefulSet with podManagementPolicy: Parallel."
 
 
 class _Loader(yaml.CSafeLoader):
@@ -87,6 +101,8 @@ def read(files: File | Sequence[File], group_name: str | None = None) -> Manifes
     name, spec = group["metadata"]["name"], GroupSpec.model_validate(group["spec"])
     try:
         return _with_neighbours(name, spec, documents)
+    except InjectionError as error:
+        raise ValueError(f"{where}: {error}") from None
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"{where}: a workload, Service or Secret beside the group is not valid: {cause}") from None
@@ -170,6 +186,8 @@ def _with_neighbours(name: str, spec: GroupSpec, documents: list[Document]) -> M
     for document in documents:
         if document.get("kind") == "Service":
             services += _users_service(document, spec, labels)
+    services.sort(key=lambda port: port.role != names.LEADER)  # the first gets a number that several want
+    secrets, config_maps = _stored(documents, "Secret"), _stored(documents, "ConfigMap")
     return Manifest(
         name=name,
         spec=spec,
@@ -178,7 +196,9 @@ def _with_neighbours(name: str, spec: GroupSpec, documents: list[Document]) -> M
         named_ports={str(port["name"]): int(port["containerPort"]) for port in reversed(ports) if port.get("name")},
         probe=_probe(spec.probed_container, containers) if spec.probed_container and containers else None,
         services=services,
-        secrets=dict(item for each in documents if each.get("kind") == "Secret" for item in _secret_values(each)),
+        secrets=secrets,
+        pod=template(name, spec, _pod(workload), config_maps, secrets),
+        is_parallel=not (workload and spec.replication) or _at(workload, "spec", "podManagementPolicy") == "Parallel",
     )
 
 
@@ -202,13 +222,15 @@ def _probe(name: str, containers: list[Container]) -> Health | None:
 
 
 def _users_service(service: Document, spec: GroupSpec, labels: dict[str, str]) -> Iterator[ServicePort]:
-    """Its TCP ports, if it selects one of the group's leaders."""
+    """Its TCP ports, if it selects one of the group's leaders, its followers or all its members."""
     selector = _at(service, "spec", "selector") or {}
     roles = {label: value for label, value in selector.items() if names.is_role_label(label)}
-    election = next((each for each in spec.election_names if roles == {names.role_label(each): names.LEADER}), None)
+    role = next(iter(roles.values()), "")
+    election = next((each for each in spec.election_names if roles in ({}, {names.role_label(each): role})), None)
     name = labels[names.GROUP_LABEL]
     is_ours = selector.get(names.GROUP_LABEL) == name or selector.items() <= (labels | roles).items()
-    if election is None or not is_ours:
+    is_headless = not roles and _at(service, "spec", "clusterIP") == "None"
+    if election is None or role not in ("", names.LEADER, names.FOLLOWER) or not selector or not is_ours or is_headless:
         return
     gated = spec.ports if spec.gate == "Proxy" else []
     for port in service["spec"].get("ports") or ():
@@ -216,12 +238,17 @@ def _users_service(service: Document, spec: GroupSpec, labels: dict[str, str]) -
             target = port.get("targetPort") or port["port"]
             gate = next((each for each in gated if target in (each.gate_name, each.gate_number)), None)
             behind = (gate.target, gate.label) if gate else (target if isinstance(target, int) else str(target), "")
-            yield ServicePort(service["metadata"]["name"], int(port["port"]), election, *behind)
+            yield ServicePort(service["metadata"]["name"], int(port["port"]), election, *behind, role)
 
 
-def _secret_values(secret: Document) -> Iterator[tuple[tuple[str, str], bytes]]:
-    name = _at(secret, "metadata", "name")
-    for key, value in (secret.get("data") or {}).items():
-        yield (name, key), base64.b64decode(value or "")
-    for key, value in (secret.get("stringData") or {}).items():
-        yield (name, key), str(value or "").encode()
+def _stored(documents: list[Document], kind: str) -> Stored:
+    """The values of the Secrets or of the ConfigMaps."""
+    encoded, plain = ("data", "stringData") if kind == "Secret" else ("binaryData", "data")
+    return {
+        _at(each, "metadata", "name"): {
+            key: base64.b64decode(text or "") for key, text in (each.get(encoded) or {}).items()
+        }
+        | {key: str("" if text is None else text).encode() for key, text in (each.get(plain) or {}).items()}
+        for each in documents
+        if each.get("kind") == kind
+    }

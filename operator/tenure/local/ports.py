@@ -30,9 +30,11 @@ def targets(manifest: Manifest) -> list[int | str]:
     found = [
         *(port.target for port in spec.ports),
         *(check.port for check in checks if check),
-        *(job.record().port for job in spec.jobs),
+        *(job.http_post.port for job in spec.jobs if job.http_post),
+        *(hook.http_post.port for hook in (spec.hooks.by_name.values() if spec.hooks else ()) if hook.http_post),
         *(port.target for port in manifest.services),
         *manifest.container_ports,
+        *(manifest.pod.ports if manifest.pod else ()),
     ]
     return list(
         dict.fromkeys(manifest.named_ports.get(each, each) if isinstance(each, str) else each for each in found)
@@ -42,6 +44,8 @@ def targets(manifest: Manifest) -> list[int | str]:
 def is_needed_to_lead(manifest: Manifest) -> bool:
     """Whether a member can lead only while an app listens."""
     spec = manifest.spec
+    if spec.hooks:
+        return True
     if spec.health:
         return bool(spec.health.record() or manifest.probe)
     return any(port.protocol == "TCP" for port in spec.ports)
@@ -56,6 +60,11 @@ def allot(manifest: Manifest, members: Collection[str], *, keep_numbers: bool) -
         own = {port: port if keep_numbers and isinstance(port, int) else next(free) for port in wanted}
         allotted[member] = own | {name: own[number] for name, number in manifest.named_ports.items()}
     return allotted
+
+
+def addresses(members: Iterable[str], *, distinct: bool) -> dict[str, str]:
+    """Each member's address. Only Linux has more than one on loopback without being set up for it."""
+    return {member: f"127.0.0.{number}" if distinct else HOST for number, member in enumerate(members, start=2)}
 
 
 def is_free(port: int) -> bool:
@@ -92,8 +101,13 @@ def check_by_name(check: Health) -> Health:
 
 
 def roster_by_name(roster: Roster) -> Roster:
+    hooks = roster.hooks
+    for name in ("position", "promote", "follow", "demote"):
+        if hooks and (hook := getattr(hooks, name)):
+            hooks = replace(hooks, **{name: replace(hook, port=str(hook.port))})
     return replace(
         roster,
+        hooks=hooks,
         health=roster.health and check_by_name(roster.health),
         jobs=tuple(replace(job, port=str(job.port)) for job in roster.jobs),
         ungated_ports={name: str(port) for name, port in roster.ungated_ports.items()},

@@ -2,20 +2,20 @@
 
 import asyncio
 import os
-import re
 import signal
 import subprocess
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import partial
 from ipaddress import ip_address
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 from tenure.common import clock
 from tenure.common.backoff import backoff
 from tenure.local import binds
-from tenure.local.ports import AppPorts
+from tenure.local.pod import Launch
+from tenure.local.ports import HOST, AppPorts
 
 FIRST_RESTART, LONGEST_RESTART = 1.0, 30.0
 STABLE_AFTER = 10.0  # a copy that has run this long is restarted after the shortest pause again
@@ -26,14 +26,18 @@ POLL = 0.02
 # this one is killed.
 _WATCHDOG = "/bin/sh", "-c", "trap '' TERM; read _; kill -KILL 0"
 
+T = TypeVar("T")
 Output = Callable[[str], object]
 
 
 class PortMover:
     """Decides which port each copy gets when it asks for one, and says once where that differs from a pod."""
 
-    def __init__(self, app_ports: Mapping[str, AppPorts], taken: Collection[int], output: Output) -> None:
+    def __init__(
+        self, app_ports: Mapping[str, AppPorts], addresses: Mapping[str, str], taken: Collection[int], output: Output
+    ) -> None:
         self._app_ports = app_ports
+        self._members_at = {address: member for member, address in addresses.items() if address != HOST}
         self._output = output
         self._owners = dict.fromkeys(taken, "")  # of the ports that the manifest does not mention
         self._said: set[str] = set()
@@ -46,9 +50,19 @@ class PortMover:
                 "One copy at most gets it, and the others get any free port."
             )
             return port if self._owners.setdefault(port, member) == member else 0
-        if ip_address(host).is_loopback:
+        if ip_address(host).is_loopback and host not in self._members_at:
             self._say(f"Note: the program listens on {host}. In a pod it must listen on 0.0.0.0 or :: to be reached.")
         return own.get(port, port)
+
+    def choose_peer(self, member: str, host: str, port: int) -> int:
+        """As in a cluster, a member's address leads to that member's copy, and localhost to the caller's own."""
+        host = host.removeprefix("::ffff:")
+        peer = member if host in (HOST, "0.0.0.0", "::1", "::") else self._members_at.get(host)
+        return self._app_ports[peer].get(port, port) if peer else port
+
+    def start(self, member: str, start: Callable[[], T]) -> T:
+        choose_peer = partial(self.choose_peer, member) if self._members_at else None
+        return binds.start_moved(start, partial(self.choose, member), choose_peer)
 
     def _say(self, note: str) -> None:
         if note not in self._said:
@@ -57,25 +71,25 @@ class PortMover:
 
 
 class Program:
-    """One member's copy of the command, with all the processes that it starts.
-
-    `variables` are added to its environment, and replace `$(NAME)` in its arguments as they do in a pod.
-    """
+    """One member's copy of a command, with all the processes that it starts. `prepare` is called before each start."""
 
     def __init__(
         self,
         member: str,
-        command: Sequence[str],
-        variables: Mapping[str, str],
+        launch: Launch,
         mover: PortMover | None,
         output: Output,
         changed: Callable[[], object],
+        prepare: Callable[[], object],
     ) -> None:
+        self.name = os.path.basename(launch.command[0])
         self.pid: int | None = None  # while it runs
         self.last_end = ""  # how it last ended, such as "exited with status 1"
         self._member = member
-        self._command = [re.sub(r"\$\((\w+)\)", lambda found: variables.get(found[1], found[0]), a) for a in command]
-        self._environment = {"PYTHONUNBUFFERED": "1", **os.environ, **variables}
+        self._label = f"{member}/{launch.container}" if launch.container else member
+        self._launch = launch
+        self._environment = {"PYTHONUNBUFFERED": "1", **os.environ, **launch.variables}
+        self._prepare = prepare
         self._mover = mover
         self._output = output
         self._changed = changed
@@ -91,7 +105,7 @@ class Program:
                 self.last_end = f"cannot be run: {error.strerror}"
             failures = 1 if clock.now() > started_at + STABLE_AFTER else failures + 1
             pause = backoff(failures, FIRST_RESTART, LONGEST_RESTART)
-            self._output(f"{self._member}: the program {self.last_end}, and starts again in {pause:g}s")
+            self._output(f"{self._label}: the program {self.last_end}, and starts again in {pause:g}s")
             await asyncio.sleep(pause)
 
     def kill(self) -> None:
@@ -100,17 +114,19 @@ class Program:
                 os.kill(self.pid, signal.SIGKILL)
 
     async def _run_once(self) -> int:
+        self._prepare()
         with subprocess.Popen(_WATCHDOG, stdin=subprocess.PIPE, process_group=0) as watchdog:
             start = partial(
                 subprocess.Popen,
-                self._command,
+                [*self._launch.runner, *self._launch.command],
+                cwd=self._launch.directory,
                 env=self._environment,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 process_group=watchdog.pid,
             )
-            process = binds.start_moved(start, partial(self._mover.choose, self._member)) if self._mover else start()
+            process = self._mover.start(self._member, start) if self._mover else start()
             relay = threading.Thread(target=self._relay, args=(process.stdout,), name=self._member, daemon=True)
             relay.start()
             self._set_pid(process.pid)
@@ -118,7 +134,10 @@ class Program:
                 await _wait(process)
             except asyncio.CancelledError:
                 with suppress(OSError):
-                    os.killpg(watchdog.pid, signal.SIGTERM)
+                    if self._launch.runner:  # it passes the signal on, as in a container
+                        process.terminate()
+                    else:
+                        os.killpg(watchdog.pid, signal.SIGTERM)
                 with suppress(TimeoutError):
                     async with asyncio.timeout(STOP_TIMEOUT):
                         await _wait(process)
@@ -139,7 +158,7 @@ class Program:
     def _relay(self, pipe: IO[bytes]) -> None:
         with pipe:
             while line := pipe.readline(LONGEST_LINE):
-                self._output(f"{self._member} | {line.decode(errors='replace').rstrip()}")
+                self._output(f"{self._label} | {line.decode(errors='replace').rstrip()}")
 
 
 async def _wait(process: "subprocess.Popen[Any]") -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import socket
 import struct
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import suppress
 
 from tenure.local.ports import HOST, is_free
@@ -11,6 +11,8 @@ from tenure.local.ports import HOST, is_free
 MAX_CONNECTIONS = 1024  # on one port; more are reset
 _CHUNK = 64 * 1024
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+
+Destinations = Callable[[], Awaitable[Sequence[tuple[str, int]]]]  # gives addresses and ports
 
 
 def listen(service_port: int | None, avoid: Collection[int]) -> socket.socket:
@@ -21,7 +23,7 @@ def listen(service_port: int | None, avoid: Collection[int]) -> socket.socket:
     return sock
 
 
-async def serve(listener: socket.socket, destinations: Callable[[], Sequence[int]]) -> None:
+async def serve(listener: socket.socket, destinations: Destinations) -> None:
     """Until cancelled. Each connection goes to the first of `destinations()` that accepts it."""
     loop = asyncio.get_running_loop()
     connections: set[asyncio.Task[None]] = set()
@@ -32,17 +34,17 @@ async def serve(listener: socket.socket, destinations: Callable[[], Sequence[int
             except OSError:  # out of files, or the client has gone
                 await asyncio.sleep(0.1)
                 continue
-            ports = destinations() if len(connections) < MAX_CONNECTIONS else ()
-            connections.add(task := tasks.create_task(_carry(client, ports)))
+            candidates = await destinations() if len(connections) < MAX_CONNECTIONS else ()
+            connections.add(task := tasks.create_task(_carry(client, candidates)))
             task.add_done_callback(connections.discard)
 
 
-async def _carry(client: socket.socket, ports: Sequence[int]) -> None:
+async def _carry(client: socket.socket, candidates: Sequence[tuple[str, int]]) -> None:
     with client:
-        for port in ports:
+        for candidate in candidates:
             with suppress(OSError), socket.socket() as member:
                 member.setblocking(False)
-                await asyncio.get_running_loop().sock_connect(member, (HOST, port))
+                await asyncio.get_running_loop().sock_connect(member, candidate)
                 broken: set[socket.socket] = set()
                 try:
                     async with asyncio.TaskGroup() as directions:

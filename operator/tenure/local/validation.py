@@ -173,6 +173,10 @@ def _compile(rule: str) -> cel.Program:
 def _broken_rules(schema: Schema, group: dict[str, Any]) -> Iterator[str]:
     context = cel.Context()
     add_stdlib_to_context(context, ["strings"])
+    group = copy.deepcopy(group)
+    for node, value, _ in _walk(schema, group):
+        if "properties" in node and isinstance(value, dict) and "namespace" in value:  # a reserved word in CEL
+            value["__namespace__"] = value["namespace"]
     for node, value, path in _walk(schema, group):
         for rule in node.get("x-kubernetes-validations", ()):
             program = _compile(rule["rule"])

@@ -1,8 +1,9 @@
 """Follows a local group in its store: who leads, who cannot and why, and how jobs have ended."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from contextlib import aclosing, suppress
+from typing import Any
 
 from tenure.common import clock
 from tenure.election.keys import Keys
@@ -23,14 +24,10 @@ async def tenures(store: Store, keys: Keys, election: str, callback: Callable[[s
                 callback(record.holder.name if record.holder and record.state is State.HELD else None, record.token)
 
 
-async def leaders(
-    store: Store, keys: Keys, declared: Iterable[str], callback: Callable[[str, str, int], object]
+async def elections(
+    store: Store, keys: Keys, declared: Iterable[str], watch: Callable[[str], Coroutine[Any, Any, None]]
 ) -> None:
-    """Calls back with the member, the election and the token, also for elections that are registered later."""
-
-    async def watch(election: str) -> None:
-        await tenures(store, keys, election, lambda member, token: member and callback(member, election, token))
-
+    """Runs `watch` for each election, also for those that are registered later."""
     watched, found = set(), list(declared)
     async with asyncio.TaskGroup() as tasks:
         while True:

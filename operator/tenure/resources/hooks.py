@@ -54,7 +54,8 @@ class HookSpec(Model):
     def record(self, name: str) -> Hook:
         timeout_ms = millis(self.timeout or DEFAULT_TIMEOUTS[name])
         if post := self.http_post:
-            return Hook(path=post.path, port=post.port, timeout_ms=timeout_ms)
+            headers = tuple(header.record() for header in post.http_headers)
+            return Hook(path=post.path, port=post.port, headers=headers, timeout_ms=timeout_ms)
         return Hook(command=tuple(self.exec.command if self.exec else ()), timeout_ms=timeout_ms)
 
 

@@ -125,12 +125,13 @@ def why_vacant(group: Obj, members: Sequence[Obj], facts: PromotionFacts) -> tup
     is_held = record.state is State.HELD and any(each.get("uid") == record.holder.uid for each in members)
     if is_held and state and state.token == record.token and (blocked := state.blocked):
         namespace, name = kinds.key_of(group)
-        missing = f" An answer is missing from {listed(blocked.missing)}." if blocked.missing else ""
-        command = f"tenure transfer {name} --to {blocked.best or record.holder.name} --accept-data-loss -n {namespace}"
-        cure = f"To go on at the risk of losing acknowledged writes, run `{command}`."
+        command = f"tenure transfer {name} --to {blocked.best}"
+        cure = f" To go on at the risk of losing acknowledged writes: `{command} --accept-data-loss -n {namespace}`."
+        if blocked.loses_nothing:
+            cure = f" Run `{command} -n {namespace}`."
         # The command comes before the hooks' errors, since a long message is cut at its end.
         errors = f" Hooks fail ({by_reason(failing)})." if (failing := _errors(members)) else ""
-        return BLOCKED, f"{_one_line(blocked.reason).rstrip('.')}.{missing} {cure}{errors}"
+        return BLOCKED, f"{_one_line(blocked.reason).rstrip('.')}.{cure if blocked.best else ''}{errors}"
     if (failing := _errors(members)) and not (state and state.serves(record.token)):
         return "HookFailed", f"hooks fail, and are being retried ({by_reason(failing)})."
     if is_held and record.token > objects.route_in_status(group, names.DEFAULT_ELECTION).token:
