@@ -21,7 +21,7 @@ def run(world):
     rng = world.random
     size = rng.choice([2, 3, 3, 3, 5])
     group = Group(
-        world, size, rng.choice([1, 2, 2, 2, min(3, size)]), health=rng.choice([None, None, Health(port=PORT)])
+        world, size, rng.choice([0, 1, 2, 2, 2, 2, min(3, size)]), health=rng.choice([None, None, Health(port=PORT)])
     )
     group.longest_hook, group.hook_failures = rng.choice([0.02, 0.2, 1.0]), rng.choice([0, 0, 0.03])
     group.store.latency, group.store.loss = rng.choice([0.002, 0.03]), rng.choice([0, 0, 0.02])
@@ -37,10 +37,8 @@ def run(world):
     group.expect("the StatefulSet's pods", faults.has_settled)
     group.await_all_following(RECOVERY)
     group.writing = False
-    group.expect(
-        "every member to have every acknowledged write",
-        lambda: all(group.acknowledged <= pod.disk.values() for pod in group.pods.values()),
-    )
+    owed = group.acknowledged if group.promised else group.leader().disk.values()
+    group.expect("every member to have the writes", lambda: all(owed <= p.disk.values() for p in group.pods.values()))
 
 
 class Faults:

@@ -12,7 +12,6 @@ class Data:
     def __init__(self, world):
         self.world = world
         self.entries = {}
-        self.writes = 0
         self.latency, self.loss, self.watch_lag = 0.002, 0.0, 0.002
         self.watchers = {}  # the events of each key's watches
         self._versions = itertools.count(1)
