@@ -38,8 +38,8 @@ class ElectionRouter:
         refusal_changed: Callable[[], object],
         turn: asyncio.Lock | None = None,
     ) -> None:
-        self._turn = turn
         self.refusal: str | None = None
+        self._turn = turn
         self._context = context
         self._election = election
         self._refusal_changed = refusal_changed

@@ -187,8 +187,11 @@ class RouteWriter:
             target = self._slices[each.name][0]
             return target.kind == SLICES and kinds.owned_by(target.service, self._group)
 
-        for first in (True, False):
-            writes = [self._write_slice(each, step) for each in step.slices if goes_first(each) == first]
+        first = [each for each in step.slices if goes_first(each)]
+        rest = [each for each in step.slices if each not in first]
+        # A detour's writes try for one sync. A second one would come just before the takeover, and delay the label's.
+        for batch in [first + rest] if step.standby else [first, rest]:
+            writes = [self._write_slice(each, step) for each in batch]
             for result in await asyncio.gather(*writes, return_exceptions=True):
                 if result is not None:
                     raise result
