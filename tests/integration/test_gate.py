@@ -7,6 +7,7 @@ import socket
 import ssl
 import struct
 import threading
+import time
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -309,3 +310,18 @@ def test_the_status_port_refuses_what_it_does_not_serve(group, method, path, sta
         group.agents[0].get(path, method)
     assert error.value.code == status
     error.value.close()
+
+
+def test_a_leaving_agent_ends_a_busy_forwarded_connection_between_two_requests(ensemble, tmp_path):
+    with Group(ensemble, tmp_path, "ab", drain_timeout_ms=100) as group:
+        a, b = group.start().agents
+        group.lead(a)
+        with b.connect() as client:
+            assert client.ask() == "a"
+            b.signal("SIGTERM")
+            answered, give_up_at = 1, time.monotonic() + 20
+            with pytest.raises(ConnectionResetError):
+                while time.monotonic() < give_up_at:
+                    answered += client.ask() == "a"
+        assert b.process.wait(20) == 0
+        assert a.app.heard.count("who") == answered, "the request that failed should have reached no app"

@@ -187,9 +187,9 @@ class GateServer:
         since = clock.now()
         while self.gates and (self._capacity.connections or clock.now() < max(since, self._arrived_at) + QUIET):
             await asyncio.sleep(0.05)
-            if clock.now() >= max(since, self._arrived_at) + QUIET:
+            if clock.now() >= (quiet_at := max(since, self._arrived_at) + QUIET):
                 for gate in self.gates.values():
-                    gate.close_idle(QUIET)
+                    gate.close_for_exit(QUIET, quiet_at)
 
     def _admit_client(self, port: GatePort, sock: socket.socket) -> None:
         self._arrived_at = clock.now()

@@ -40,8 +40,8 @@ class Connection:
     """Owns a front and at most one back, and passes bytes between them while the lease allows it."""
 
     __slots__ = (
-        *("_gate", "_tracker", "_unanswered", "_unsent", "back", "front", "heard_at", "inbound", "outbound", "port"),
-        *("request", "state", "token", "waiting"),
+        *("_gate", "_tracker", "_unanswered", "_unsent", "_winding_down", "back", "front", "heard_at", "inbound"),
+        *("outbound", "port", "request", "state", "token", "waiting"),
     )
     _tracker: RequestTracker  # from the moment that something passes
 
@@ -66,6 +66,7 @@ class Connection:
         self._gate = gate
         self._unsent = b""  # from the client, kept until it is known to have passed
         self._unanswered = True  # the app has sent nothing since the client last did
+        self._winding_down = False  # the client is not read, so that it begins no other request
         front.owner = self
 
     def _make(self, move: Move) -> None:
@@ -167,7 +168,7 @@ class Connection:
         front, back = self.front, self.back
         if self.state is ConnectionState.CLOSING or self.state is ConnectionState.CLOSED:
             return
-        front.set_reading(self._may_read_client() and not (back and back.stalled))
+        front.set_reading(self._may_read_client() and not self._winding_down and not (back and back.stalled))
         if back:
             back.set_reading(self.waiting or (self._may_read_app() and not front.stalled))
 
@@ -202,6 +203,16 @@ class Connection:
         else:
             answered = self.movable and not self.waiting
         return answered and not front.has_unread() and not back.has_unread()
+
+    def wind_down(self, now: float) -> None:
+        """Ends a forwarded connection that never pauses, between an answer and a request that no app has seen."""
+        if self.state is not _FORWARDING or not self.back:
+            return
+        speaking = self.front.has_unread()
+        self._winding_down = not (speaking and self._unanswered)  # the rest of a request must still pass
+        self.adjust_flow()
+        if speaking and self._tracker.seems_idle(now) and not self.back.has_unread() and not self.front.stalled:
+            self.close_idle()
 
     def close_idle(self) -> None:
         """Ends a connection that the app has not closed. The client still gets all that the app has sent."""

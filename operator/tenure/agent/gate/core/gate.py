@@ -107,12 +107,15 @@ class Gate:
         self.guard.shut(token)
         self.refresh()
 
-    def close_idle(self, silence: float) -> None:
-        """For an agent that is about to exit."""
+    def close_for_exit(self, silence: float, since: float) -> None:
+        """Ends the connections that have been silent for that long and, `drainTimeout` after `since`, busy ones too."""
         now = self.surroundings.now()
+        overdue = now >= since + self.surroundings.roster().drain_timeout_ms / 1000
         for connection in list(self.connections):
             if now >= connection.heard_at + silence and connection.is_idle(now):
                 connection.close_idle()
+            elif overdue:
+                connection.wind_down(now)
 
     def reset_all(self) -> None:
         for connection in list(self.connections):

@@ -86,6 +86,9 @@ class ParsedConnection(Connection):
             return not self.front.stalled and not self.front.has_unread()
         return super().is_idle(now)
 
+    def wind_down(self, now: float) -> None:
+        """The leader ends it after its last answer, and until then a client may have to speak for that to go on."""
+
     def follow_parser(self, now: float) -> None:
         if self.parser and self.parser.successor:
             self._use(self.parser.successor)
