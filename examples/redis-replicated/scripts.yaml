@@ -103,11 +103,10 @@ data:
   follow: |
     #!/bin/sh
     . "$(dirname "$0")/common"
-    "$here/demote"
-    rm -f final
-    sync .
-    redis -e CONFIG SET masteruser "tenure-$TENURE_TOKEN"
-    redis -e REPLICAOF "$TENURE_LEADER_ADDRESS" 6379
+    await_server
+    if [ -e final ]; then rm final; sync .; fi
+    printf '%s\r\n' 'REPLICAOF 127.0.0.1 1' "CONFIG SET masteruser tenure-$TENURE_TOKEN" \
+      "REPLICAOF $TENURE_LEADER_ADDRESS 6379" | redis --pipe
 
   ready: |
     #!/bin/sh
