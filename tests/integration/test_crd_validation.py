@@ -18,6 +18,8 @@ from tests.support.waiting import wait_for
 HTTP = {"name": "http", "port": 80, "targetPort": 8080}
 GET = {"httpGet": {"port": 8080}}
 ZOOKEEPER = {"backend": "ZooKeeper", "external": {"connect": "zk.invalid/one"}}
+HOOK = {"exec": {"command": ["/hook"]}}
+COPIES = {"hooks": {"position": HOOK, "promote": HOOK}, "replication": {"copies": 2}}
 QUARTZ = ["0 0 12 ? * 2", "0 15 10 ? * 6L", "0 15 10 ? * 6#3", "0 0 9 ? * 2-6", " 0 0 9  ? * MON,4"]
 
 
@@ -44,6 +46,14 @@ TWINS = [{**HTTP, "name": "longest-10"}, {"name": twin_of("longest-10"), "port":
 # Each spec, then the field and the cause that its refusal must name.
 AWAY = {"name": "shared", "namespace": "elsewhere"}
 REFUSED = [
+    ({"hooks": {"container": "db"}}, "spec.hooks", "at least one"),
+    ({"hooks": {"follow": {}}}, "spec.hooks.follow", "exactly one of exec and httpPost"),
+    ({"hooks": {"follow": HOOK | {"httpPost": {"port": 1}}}}, "spec.hooks.follow", "exactly one"),
+    ({"hooks": {"demote": {"exec": {"command": [""]}}}}, "spec.hooks.demote.exec.command", "a program"),
+    ({"hooks": {"promote": HOOK | {"timeout": "30"}}}, "spec.hooks.promote.timeout", "written like 2s"),
+    (COPIES | {"gate": "None"}, "spec.replication", "gate: Proxy"),
+    (COPIES | {"hooks": {"position": HOOK}}, "spec.replication", "hooks.promote"),
+    (COPIES | {"replication": {"copies": 0}}, "spec.replication.copies", "1"),
     (
         {"ensembleRef": AWAY, "elections": [{"name": "a", "curatorLatch": "/a"}]},
         "spec.elections",
@@ -148,6 +158,8 @@ LARGEST = {
     "jobs": [job("0," * 110 + "0 0 9 ? * MON", name=f"j{n}", election="e15", startingDeadline="1h") for n in range(32)],
 }
 ADMITTED = [
+    COPIES,
+    {"hooks": {"follow": {"httpPost": {"port": "web", "httpHeaders": [{"name": "A"} | from_secret()]}}}},
     {"runOnLeader": [{"container": "a"}], "jobs": [{"name": "a", "schedule": "@daily", "exec": {"command": ["x"]}}]},
     {"ports": [{**HTTP, "appProtocol": "kubernetes.io/h2c"}, {"name": "db", "port": 5432, "idleAfter": "1.5s"}]},
     None,
