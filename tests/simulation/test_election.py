@@ -138,7 +138,7 @@ def test_a_tenure_goes_through_its_steps_in_order_and_is_renewed_through_long_on
         leaving = begin(a, a.election.step_down("it was asked to"))
         assert not s.run(10, until=lambda: a.token() != token or leaving.done())
         s.wait("the release", leaving.done, within=0.5)
-        assert steps == [(Step.PROMOTE, Phase.PROMOTING), *HANDOVER]
+        assert steps == [(Step.PROMOTE, Phase.PROMOTING), (Step.START, Phase.PROMOTING), *HANDOVER]
         s.wait("B to lead", b.token, within=0.1)
 
 
@@ -186,5 +186,5 @@ def test_steps_are_cancelled_when_the_lease_is_lost():
         s.wait("the lease to lapse", lambda: not a.token())
         mend()
         s.run(8)
-        assert [step for step, _ in steps] == [Step.PROMOTE, Step.DRAIN, Step.PROMOTE]
+        assert [step for step, _ in steps] == [Step.PROMOTE, Step.START, Step.DRAIN, Step.PROMOTE, Step.START]
         assert a.election.snapshot.phase is Phase.SERVING
