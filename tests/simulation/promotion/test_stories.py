@@ -48,6 +48,21 @@ def test_a_transfer_waits_for_no_timer(world):
     assert world.run(0.05, until=lambda: all(pod.server.source == b.address for pod in group.living if pod is not b))
 
 
+def test_a_successor_reads_its_position_once_between_demote_and_promote(world):
+    a, b, _ = (group := Group(world)).start()
+    a.slow_hooks["demote"] = 0.1
+    group.transfer(b)
+    assert world.run(1, until=lambda: group.leader() is None)
+    a.server.append("the last write")
+    world.run(0.05)
+    b.server.replicate()
+    assert world.run(1, until=lambda: not a.server.primary)
+    calls, run_hook = [], b.server.run_hook
+    b.server.run_hook = lambda name, *arguments: calls.append(name) or run_hook(name, *arguments)
+    assert world.run(1, until=lambda: b.server.primary)
+    assert calls == ["position", "promote"]
+
+
 def test_an_idle_group_writes_nothing_about_promotion(world):
     (group := Group(world)).start()
     group.writing = False

@@ -260,8 +260,9 @@ class Promoter:
             return math.inf
         if HookName.POSITION in app.failures:
             return app.retry_at(HookName.POSITION)
-        if holding and holding.stage is Stage.ASKING and not holding.state:
-            return app.read_at + POSITION_PERIOD  # the answers that a reading must come after are still on their way
+        is_successor = known.record is not None and known.record.successor == known.me.uid
+        if (holding.stage is Stage.ASKING and not holding.state) if holding else is_successor:
+            return app.read_at + POSITION_PERIOD  # the answers are on their way, and its last reading may do
         if not (app.current and app.reading) or app.reading.call.ended_through < self._ended_through:
             return -math.inf
         if holding and holding.question and app.reading.call.question != holding.question:

@@ -21,6 +21,7 @@ ANSWER_WAIT, EMPTY_ANSWER_WAIT = 0.5, 30.0
 TRANSFER_WAIT = 10.0  # for a successor to catch up while the leader still serves
 CATCH_UP_WAIT = 5.0  # and for the last writes, after `demote`
 PREFERENCE_WAIT = 0.25  # after that long, any successor that has caught up will do
+RECENT = 0.5  # how old the holder's own position may be when it is promoted
 MAX_TOKENS_SKIPPED = 1000  # to get above the epochs of a store that was rolled back
 
 NOT_THE_HIGHEST = "another member has more of the data"
@@ -99,8 +100,7 @@ class Holding:
             return None
         match self.stage:
             case Stage.ASKING:
-                answers = {name: report for name, report in self._known.others.items() if is_answer(report, state)}
-                return Question(self.token, self.stage, answers=answers)
+                return Question(self.token, self.stage, answers=self._answers(state))
             case Stage.PROMOTED if self._known.hooks.copies:
                 return Question(self.token, self.stage)
             case Stage.SERVING:
@@ -180,11 +180,17 @@ class Holding:
         if not known.hooks.position:
             self.stage = Stage.PROMOTING
             return
-        question = reading.call.question if reading else None
-        if not (state and reading and isinstance(question, Question) and question.token == self.token):
+        if not (state and reading):
+            return
+        state = keepers.with_settings(state, known)
+        if self._is_proven_already(now, state, reading):
+            self._promote("", [])
+            return
+        # Otherwise the reading must have begun after the answers, or two members could each defer to the other.
+        if not isinstance(question := reading.call.question, Question) or question.token != self.token:
             return
         self._first_read_at = min(self._first_read_at, now)
-        count = self._count_of(now, keepers.with_settings(state, known), question.answers or {}, reading)
+        count = self._count_of(now, state, question.answers or {}, reading)
         highest = max(count.positions, key=count.positions.__getitem__)
         epoch, chosen = count.positions[highest].epoch, state.accepted_loss
         if self.token <= epoch < self.token + MAX_TOKENS_SKIPPED:
@@ -204,6 +210,16 @@ class Holding:
             self._give_way(count, NOT_THE_HIGHEST, successor)
         elif now >= self._began_at + BLOCKED_AFTER:
             self._blocked = count.blocked(known.order)
+
+    def _is_proven_already(self, now: float, state: PromotionState, reading: Reading) -> bool:
+        """A position only rises while its app runs, so a recent one that is far enough need not be read again."""
+        if state.accepted_loss or now > self._app.read_at + RECENT:
+            return False
+        count = self._count_of(now, state, self._answers(state), reading)
+        return count.proves(self._known.me.name) and max(count.positions.values()).epoch < self.token
+
+    def _answers(self, state: PromotionState) -> dict[str, MemberReport]:
+        return {name: report for name, report in self._known.others.items() if is_answer(report, state)}
 
     def _count_of(self, now: float, state: PromotionState, answers: dict[str, MemberReport], own: Reading) -> Count:
         known = self._known
