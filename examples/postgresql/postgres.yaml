@@ -6,6 +6,7 @@ metadata:
 spec:
   ports:
     - {name: postgres, port: 5432}
+  drainTimeout: 200ms  # a busy connection never falls idle, and every other client waits for it
   hooks:
     container: postgres
     position: {exec: {command: [/scripts/position]}}

@@ -6,6 +6,7 @@ metadata:
 spec:
   ports:
     - {name: redis, port: 6379}
+  drainTimeout: 50ms  # a busy connection never falls idle, and every other client waits for it
   hooks:
     container: redis
     position: {exec: {command: [/scripts/position]}}
