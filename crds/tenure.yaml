@@ -570,7 +570,7 @@ spec:
                             type: array
                             x-kubernetes-validations: &id010
                             - message: command must start with a program
-                              rule: self[0] != ''
+                              rule: size(self) == 0 || self[0] != ''
                         required: &id011
                         - command
                         type: object

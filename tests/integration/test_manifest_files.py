@@ -42,6 +42,8 @@ MISTYPED = [
     {"agent": {"resources": {"limits": {"cpu": 0.5, "memory": -1}}}},
     {"jobs": [job(), job()]},
     {"jobs": [{"name": "a"}]},
+    {"hooks": {"follow": {"exec": {"command": []}}}},
+    {"hooks": {"follow": {"exec": {"command": "/follow"}}}},
 ]
 METADATA = [{}, {"name": "a.b"}, {"name": "9lives"}, {"name": "n" * 41}, {"name": "a", "lables": {}}]
 

@@ -141,6 +141,8 @@ def _schema_causes(error: Any) -> list[str]:
             return [f"{field}: Too many: {len(value)}: must have at most {limit} items"]
         case "minLength":
             return [f"{invalid} should be at least {limit} chars long"]
+        case "minItems":
+            return [f"{field}: Invalid value: {len(value)}: {field} in body should have at least {limit} items"]
         case "minimum":
             return [f"{invalid} should be greater than or equal to {limit}"]
         case "maximum":

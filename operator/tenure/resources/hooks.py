@@ -31,7 +31,9 @@ REPLICATION_RULES = [
 
 class HookCommand(Model):
     command: list[Annotated[str, Field(max_length=4096, pattern=r"^[^\x00]*$")]] = Field(
-        min_length=1, max_length=32, json_schema_extra=rules(rule("self[0] != ''", "command must start with a program"))
+        min_length=1,
+        max_length=32,
+        json_schema_extra=rules(rule("size(self) == 0 || self[0] != ''", "command must start with a program")),
     )
     """The program and its arguments. No shell reads them."""
 

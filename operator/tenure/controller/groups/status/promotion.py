@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from tenure.common import clock, names
+from tenure.controller.admission import mesh
 from tenure.controller.groups import keepers, objects
 from tenure.controller.groups.members import MemberPod
 from tenure.controller.groups.status.wording import by_reason, listed
@@ -148,9 +149,10 @@ def faults(group: Obj, members: Sequence[MemberPod], facts: PromotionFacts) -> I
     spec = objects.spec_of(group)
     if spec.hooks and (spec.hooks.needs_runner or spec.replication):
         refusals = {}
-        for pod in members:
+        # With no container named, a pod that has the runner had only one when it was admitted.
+        for pod in (each for each in members if spec.hooks.container or not each.hooks_container):
             try:
-                spec.hooks.container_in(pod.containers)
+                spec.hooks.container_in([name for name in pod.containers if name not in mesh.PROXIES])
             except ValueError as error:
                 refusals[pod.name] = str(error)
         if refusals:
