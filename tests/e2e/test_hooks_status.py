@@ -41,7 +41,8 @@ def test_hooks_are_added_to_a_running_group_and_a_person_ends_a_wait_for_data(wo
         shown = world.tenure("status", "redis", check=False)
         print(shown.stdout)
         assert shown.returncode == 3 and world.labelled("redis") == []
-        assert first.pod in (headline := shown.stdout.splitlines()[0]) and second in headline
+        headline = shown.stdout.splitlines()[0]
+        assert first.pod in headline and second in headline
         command = headline.split("`")[1].split()
         assert f"{survivor} leads main" in world.tenure(*command[1:]).stdout
     finally:

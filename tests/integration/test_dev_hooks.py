@@ -106,13 +106,18 @@ def test_a_container_runs_only_on_the_leader_with_its_own_variables_volumes_and_
     mounts = [{"name": "data", "mountPath": "/data"}, {"name": "scripts", "mountPath": "/scripts"}]
     container = {"command": APP, "args": [str(port)], "env": env, "volumeMounts": mounts}
     container["readinessProbe"] = {"httpGet": {"port": port}, "periodSeconds": 1}
+    ask = f"import urllib.request as r; print(r.urlopen('http://localhost:{port}').read().decode().split()[0])"
     scripts = {"name": "scripts", "configMap": {"name": "scripts", "defaultMode": 0o755}}
     odd = "/data/it's $HOME; `x`"
-    job = {"name": "note", "schedule": "@yearly", "exec": {"command": ["/scripts/note", odd]}}
+    job = {
+        "name": "note",
+        "schedule": "@yearly",
+        "exec": {"command": ["/scripts/note", odd, sys.executable, "-c", ask]},
+    }
     file = write(
         tmp_path,
         with_volumes(workload(**container), scripts, {"name": "data", "emptyDir": {}}),
-        config_map(note='#!/bin/sh\necho "$WHO $GREETING $STATE" >"$1"\n'),
+        config_map(note='#!/bin/sh\necho "$WHO $("$2" "$3" "$4") $GREETING $STATE" >"$1"\n'),
         ports=[{"port": 80, "targetPort": port}],
         runOnLeader=[{"container": "app"}],
         jobs=[job],
@@ -127,7 +132,7 @@ def test_a_container_runs_only_on_the_leader_with_its_own_variables_volumes_and_
         group.trigger("note")
         note = group.path(second, odd)
         written = wait_for(lambda: note.exists() and note.read_text(), "the job's file")
-        assert written == f"{second} mine {group.path(second, '/data/x')}\n"
+        assert written == f"{second} {second} mine {group.path(second, '/data/x')}\n"
 
 
 def test_a_hook_that_cannot_run_is_named(tmp_path):

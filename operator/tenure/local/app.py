@@ -54,7 +54,9 @@ class LocalApp:
             }
             self.variables = {member: own | peers for member, own in self.variables.items()}
         taken = [sock.getsockname()[1] for sock in self.listeners.values()]
-        mover = PortMover(self.ports, self.addresses, taken, output) if is_moved else None
+        mover = (
+            PortMover(self.ports, self.addresses, taken, output, moves_connects=bool(self.pod)) if is_moved else None
+        )
         self._to_wipe: set[str] = set()
         self.programs = {
             member: [
@@ -70,9 +72,9 @@ class LocalApp:
                 (self.job_secrets / secret / key).write_bytes(value)
         self._shared = unmoved if self.has_programs and not keep_numbers else []  # ports that no copy may listen on
         self._free_at_start = list(filter(ports.is_free, self._shared))
-        if manifest.spec.hooks and (busy := [port for port in self._shared if port not in self._free_at_start]):
+        if self.pod and (busy := [port for port in self._shared if port not in self._free_at_start]):
             raise Error(
-                f"another program listens on port {busy[0]}, and a hook could reach it by mistake: stop it first"
+                f"another program listens on port {busy[0]}, and a hook or job could reach it by mistake: stop it"
             )
 
     def _launches(self, member: str, command: Sequence[str]) -> list[Launch]:

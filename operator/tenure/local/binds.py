@@ -5,7 +5,7 @@ seccomp_unotify(2). To move one, this process takes a duplicate of the socket an
 That works for any language and for static binaries. A network namespace would also give each copy its own ports, but
 would cut it off from the database on localhost and from the internet, and Ubuntu lets only root make one.
 
-Copies that replicate must also find themselves and each other, so for them connect(2) is moved in the same way.
+Hooks, exec jobs and probes must also find their own copy and the others, so for them connect(2) is moved too.
 """
 
 import ctypes

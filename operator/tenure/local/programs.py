@@ -34,8 +34,15 @@ class PortMover:
     """Decides which port each copy gets when it asks for one, and says once where that differs from a pod."""
 
     def __init__(
-        self, app_ports: Mapping[str, AppPorts], addresses: Mapping[str, str], taken: Collection[int], output: Output
+        self,
+        app_ports: Mapping[str, AppPorts],
+        addresses: Mapping[str, str],
+        taken: Collection[int],
+        output: Output,
+        *,
+        moves_connects: bool,
     ) -> None:
+        self._moves_connects = moves_connects
         self._app_ports = app_ports
         self._members_at = {address: member for member, address in addresses.items() if address != HOST}
         self._output = output
@@ -61,7 +68,7 @@ class PortMover:
         return self._app_ports[peer].get(port, port) if peer else port
 
     def start(self, member: str, start: Callable[[], T]) -> T:
-        choose_peer = partial(self.choose_peer, member) if self._members_at else None
+        choose_peer = partial(self.choose_peer, member) if self._moves_connects else None
         return binds.start_moved(start, partial(self.choose, member), choose_peer)
 
     def _say(self, note: str) -> None:
