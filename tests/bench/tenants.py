@@ -11,6 +11,7 @@ import asyncio
 import re
 import statistics
 import tempfile
+import time
 from collections import Counter
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -20,6 +21,7 @@ import uvloop
 from tenure.controller.ensembles.backends.raft.backend import RaftBackend
 from tenure.controller.ensembles.backends.zookeeper.backend import ZooKeeperBackend
 from tests.bench.race.results import OUT, Results
+from tests.bench.raft import cpu_seconds
 from tests.support.flood import flood
 from tests.support.raft import RaftCluster
 from tests.support.tenants import SharedStore
@@ -64,7 +66,9 @@ async def measure(directory, options):
             lost = sum(member.tenures_lost for member in members)
             for member in members:
                 member.writes.clear()
+            began, used = time.monotonic(), [cpu_seconds([server.process.pid]) for server in servers]
             outcomes = sum(await asyncio.gather(*work), Counter())
+            busiest = max(cpu_seconds([each.process.pid]) - old for each, old in zip(servers, used, strict=True))
             took = [seconds * 1000 for member in members for seconds in member.writes]
             results.add(
                 row,
@@ -72,6 +76,7 @@ async def measure(directory, options):
                 renewals=len(took),
                 median_ms=statistics.median(took),
                 worst_ms=max(took),
+                busiest_server_cpu_percent=100 * busiest / (time.monotonic() - began),
                 servers_peak_mib=max(peak_mib(server) or 0 for server in servers),
                 servers_ended=sum(server.process.poll() is not None for server in servers),
                 flood=outcomes,
