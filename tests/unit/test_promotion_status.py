@@ -76,6 +76,17 @@ def test_a_new_phase_epoch_or_failing_hook_is_written_at_once_and_other_words_of
     assert promotion.next_refresh_in(owner["status"], 2000) == 58
 
 
+def test_hooks_that_fail_in_ever_new_words_do_not_rewrite_the_status_of_a_group_with_no_leader():
+    def failing(owner, second):
+        reports = {"b": follower(error=HookError(hook="position", message=f"at {second}"))}
+        facts = PromotionFacts(reports=reports, now_ms=second * 1000)
+        return reported(owner, [pod("b")], {"b": f"its position hook failed: at {second}"}, promotion=facts)
+
+    owner = failing(APP, 0)
+    assert failing(owner, 59) == owner
+    assert "at 60" in condition_of(failing(owner, 60), "LeaderElected")["message"]
+
+
 def test_a_hooks_endless_output_is_cut_and_keeps_its_cause_and_its_last_words():
     error = HookError(hook="follow", message="timed out: " + "x\n" * 100_000 + "the end")
     shown = with_report(led(APP, "a", 7), follower(error=error))["status"]["members"][1]["hookError"]

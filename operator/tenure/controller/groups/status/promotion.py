@@ -20,6 +20,8 @@ REFRESH_PERIOD = 60.0  # of what changes all the time in a busy group: positions
 MAX_ERROR = 400
 BLOCKED, CONDITION, UNKNOWN = "WaitingForData", "Replicating", "Unknown"
 _FIELDS = "phase", "followedToken", "position", "hookError"
+# A change before this mark is written at once: the epoch, which hook failed, and why a member cannot lead.
+_GIST_ENDS_AT = {"position": " ", "hookError": ":", "reason": ":"}
 _HOLDING = Activity.PROMOTING, Activity.SERVING
 
 
@@ -46,12 +48,22 @@ def with_members_data(
     uids, summary = {pod.name: pod.uid for pod in pods}, _summary(group, roster, facts.state)
     members = [each | {"uid": uids[each["name"]]} for each in status["members"]]
     fresh = [each | _member_data(group, each, before.get(each["uid"], {}), facts) for each in members]
-    held = [each | _data_in(before.get(each["uid"], {})) for each in members]
-    if fresh != held and _refresh_in(summary, facts.now_ms) == 0:
+    if fresh != old.get("members") and _refresh_in(summary, facts.now_ms) == 0:
         summary["positionsTime"] = clock.timestamp(facts.now_ms)
-    elif "leader" in status and list(map(_gist, fresh)) == list(map(_gist, held)):
-        fresh = held
-    return status | {"members": fresh, "promotion": summary}
+        return status | {"members": fresh, "promotion": summary}
+    # While nobody leads, a person may choose a leader by the positions, so they are not held back.
+    slow = {name: end for name, end in _GIST_ENDS_AT.items() if name != "position" or "leader" in status}
+    held = [each | _with_same_gist(before.get(each["uid"], {}), each, slow) for each in fresh]
+    return status | {"members": held if held == old.get("members") else fresh, "promotion": summary}
+
+
+def _with_same_gist(before: Obj, entry: Obj, fields: Mapping[str, str]) -> Obj:
+    """Those of the fields in `before` that say much the same as the entry's."""
+    return {
+        name: before[name]
+        for name, end in fields.items()
+        if name in before and name in entry and before[name].partition(end)[0] == entry[name].partition(end)[0]
+    }
 
 
 def next_refresh_in(status: Obj, now_ms: int) -> float | None:
@@ -103,12 +115,6 @@ def _is_stale(report: MemberReport, record: Record | None, routed_token: int) ->
 
 def _data_in(entry: Obj) -> Obj:
     return {name: entry[name] for name in _FIELDS if name in entry}
-
-
-def _gist(entry: Obj) -> tuple[object, ...]:
-    """What is written as soon as it changes. Of a position that is its epoch, and of an error which hook failed."""
-    epoch, hook = entry.get("position", "").partition(" ")[0], entry.get("hookError", "").partition(":")[0]
-    return entry.get("phase"), entry.get("followedToken"), epoch, hook
 
 
 def _one_line(text: str) -> str:

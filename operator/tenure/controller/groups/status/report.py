@@ -61,6 +61,7 @@ def status(group: Obj, facts: Facts) -> Obj:
         "jobs": jobs.entries(group, None if facts.behind else facts.poll),
     }
     new = promotion.with_members_data(group, new, facts.pods, facts.roster, facts.promotion)
+    members[:MAX_LISTED_MEMBERS] = map(MemberStatus.model_validate, new["members"])  # with reasons that were held back
     elected = _leader_elected(group, members, facts, promotion.why_vacant(group, new["members"], facts.promotion))
     return new | {
         "conditions": conditions(
