@@ -37,6 +37,7 @@ def run(world):
     group.expect("the StatefulSet's pods", faults.has_settled)
     group.await_all_following(RECOVERY)
     group.writing = False
+    group.expect("a leader", group.leader)
     owed = group.acknowledged if group.promised else group.leader().disk.values()
     group.expect("every member to have the writes", lambda: all(owed <= p.disk.values() for p in group.pods.values()))
 

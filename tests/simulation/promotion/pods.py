@@ -42,7 +42,7 @@ class Runner:
         def act():
             if server is None or pod.server is not server:
                 raise Refusal("the container has stopped")
-            return server.run_hook(name, token, variables["TENURE_LEADER_ADDRESS"])
+            return server.run_hook(name, int(variables["TENURE_TOKEN"]), variables["TENURE_LEADER_ADDRESS"])
 
         slowness = pod.slow_hooks.get(name, 0) or world.span(0.002, pod.group.longest_hook)
         before = slowness * (1 if name in pod.slow_hooks else world.random.random())

@@ -222,7 +222,7 @@ def test_without_copies_an_empty_member_gives_the_others_time_to_start(world):
     world.run(15)
     assert group.leader() is None
     b.power_on()
-    group.expect("b to lead", lambda: group.leader() is b)
+    group.expect("b to lead", lambda: group.leader() is b, within=4)
 
 
 def test_without_position_the_hooks_only_run(world):
@@ -296,6 +296,25 @@ def test_a_member_whose_hook_goes_wrong_does_not_lead(world, hook, behaviour, me
     assert (group.report(c).error.hook, message in group.report(c).error.message) == (hook, True)
 
 
+def test_a_position_that_echoes_the_token_is_named_and_spends_no_tokens(world):
+    world.tune(Server, position=lambda _server, token, _address: f"{token} 1")
+    group = Group(world)
+    for name in group.names:
+        group.add_pod(name)
+    group.expect("status to say why nobody leads", lambda: group.state.blocked)
+    token = group.state.token
+    world.run(5)
+    assert "gives the present token as its epoch" in group.state.blocked.reason
+    assert (group.leader(), group.state.token) == (None, token)
+
+
+def test_a_promote_that_writes_no_epoch_is_tried_less_and_less_often(world):
+    world.tune(Server, promote=lambda *_: None)
+    Group(world, 1, copies=1).add_pod("a")
+    world.run(60)
+    assert (world.counts["promote hooks"], world.counts["promotions"]) == (6, 0)
+
+
 def test_a_hook_that_fails_is_retried_with_a_back_off(world):
     _, _, c = (group := Group(world)).start()
     c.broken_hooks.add("follow")
@@ -307,6 +326,16 @@ def test_a_hook_that_fails_is_retried_with_a_back_off(world):
     c.broken_hooks.clear()
     group.await_all_following()
     assert group.report(c).error is None
+
+
+def test_a_follow_that_kept_failing_does_not_delay_the_next_leader(world):
+    a, b, c = (group := Group(world)).start()
+    c.broken_hooks.add("follow")
+    c.restart_server()
+    world.run(12)
+    c.broken_hooks.clear()
+    group.transfer(b)
+    assert world.run(0.5, until=lambda: c.server.source == a.server.source == b.address)
 
 
 def test_a_failover_does_not_wait_for_a_sick_leaders_demote(world):

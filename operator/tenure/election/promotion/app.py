@@ -74,7 +74,9 @@ class App:
         self.reading: Reading | None = None  # the last, however old
         self.current = False  # no restart and no other hook has come since `reading`
         self.read_at = -math.inf
+        self.echoed_token = 0  # the first token that `position` gave as its epoch before `promote` had run
         self.failures: dict[HookName, Failures] = {}
+        self._leader_token = 0
 
     @property
     def stopped(self) -> bool:
@@ -106,6 +108,12 @@ class App:
             if name in self.failures:
                 self.failures[name].retry_at -= RETRIES[name][1]
 
+    def learn_leader(self, token: int) -> None:
+        """A `follow` that failed for an earlier leader neither delays the next, nor stays in status."""
+        if token != self._leader_token:
+            self._leader_token = token
+            self.failures.pop(HookName.FOLLOW, None)
+
     def has_lost_data(self, position: Position) -> bool:
         """Whether a new answer shows a restart that nobody reported."""
         return self.current and self.reading is not None and position[:2] < self.reading.position[:2]
@@ -120,7 +128,9 @@ class App:
             self.may_follow, self.intact_since = True, 0
 
     def succeeded(self, now: float, call: HookCall, position: Position = EMPTY) -> None:
-        had_failed = self.failures.pop(call.name, None)
+        had_failed = call.name in self.failures
+        if had_failed and call.name is not HookName.PROMOTE:  # which has succeeded only once its epoch is checked
+            del self.failures[call.name]
         match call.name:
             case HookName.POSITION:
                 self.reading, self.current, self.read_at = Reading(position, call), True, now

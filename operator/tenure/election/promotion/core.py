@@ -214,6 +214,7 @@ class Promoter:
         known = self.known
         shut = self.holding.token if self.holding and self.holding.stage is Stage.HANDING_OVER else 0
         self._ended_through = max(self._ended_through, known.ended_through, shut)
+        self.app.learn_leader(self._state.served_token if self._state else 0)
         if known.held_token is None:
             self.holding = None
         elif self.holding is None or self.holding.token != known.held_token:

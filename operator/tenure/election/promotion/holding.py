@@ -16,7 +16,7 @@ from tenure.election.promotion.records import EMPTY, Blocked, MemberReport, Posi
 from tenure.election.promotion.rules import Count, is_answer
 
 BLOCKED_AFTER = 1.0  # how long answers may take before status says that nobody may lead
-# Without `copies`: how long the others may take to answer after the holder has, and how long if the holder is empty.
+# Without `copies`: how long the others may take to answer after the holder has, and how long if all so far are empty.
 ANSWER_WAIT, EMPTY_ANSWER_WAIT = 0.5, 30.0
 TRANSFER_WAIT = 10.0  # for a successor to catch up while the leader still serves
 CATCH_UP_WAIT = 5.0  # and for the last writes, after `demote`
@@ -27,6 +27,7 @@ MAX_TOKENS_SKIPPED = 1000  # to get above the epochs of a store that was rolled 
 NOT_THE_HIGHEST = "another member has more of the data"
 LOSS_ACCEPTED = "a person chose another member, and accepted a loss of data"
 BEHIND_THE_DATA = "its token is not above the epoch in the data"
+ECHOES_TOKEN = "gives the present token as its epoch, and must give the one that `promote` wrote into the data"
 CALLED_OFF = "a transfer was called off"
 
 
@@ -193,16 +194,16 @@ class Holding:
         count = self._count_of(now, state, question.answers or {}, reading)
         highest = max(count.positions, key=count.positions.__getitem__)
         epoch, chosen = count.positions[highest].epoch, state.accepted_loss
-        if self.token <= epoch < self.token + MAX_TOKENS_SKIPPED:
+        if self._echoes_token(reading):
+            self._blocked = Blocked(reason=f"the position hook of {known.me.name} {ECHOES_TOKEN}")
+        elif self.token <= epoch < self.token + MAX_TOKENS_SKIPPED:
             self.end(BEHIND_THE_DATA, known.me.uid)
         elif chosen == known.me.uid:
             self._accept_loss(count)
         elif chosen and any(each.uid == chosen and count.can_lead(each) for each in count.answers.values()):
             self._give_way(count, LOSS_ACCEPTED, chosen)
         elif epoch >= self.token and count.copies:
-            reason = (
-                f"{highest} has the epoch {epoch}, far above the token {self.token}, so its data is another group's"
-            )
+            reason = f"{highest} has the epoch {epoch}, far above the token {self.token}: its data is another group's"
             self._blocked = Blocked(reason=reason)
         elif count.allows(known.me.name):
             self._promote(count.warning(known.me.name, known.hooks.copies), [])
@@ -213,10 +214,18 @@ class Holding:
 
     def _is_proven_already(self, now: float, state: PromotionState, reading: Reading) -> bool:
         """A position only rises while its app runs, so a recent one that is far enough need not be read again."""
-        if state.accepted_loss or now > self._app.read_at + RECENT:
+        if state.accepted_loss or self._app.echoed_token or now > self._app.read_at + RECENT:
             return False
         count = self._count_of(now, state, self._answers(state), reading)
         return count.proves(self._known.me.name) and max(count.positions.values()).epoch < self.token
+
+    def _echoes_token(self, reading: Reading) -> bool:
+        """Whether the epoch has kept pace with two tokens in a row, so that no token would ever get above it."""
+        if reading.position.epoch != self.token:
+            self._app.echoed_token = 0
+            return False
+        self._app.echoed_token = self._app.echoed_token or self.token
+        return self._app.echoed_token != self.token
 
     def _answers(self, state: PromotionState) -> dict[str, MemberReport]:
         return {name: report for name, report in self._known.others.items() if is_answer(report, state)}
@@ -230,9 +239,11 @@ class Holding:
             ended_through=own.call.ended_through,
             intact_since=own.call.intact_since,
         )
-        patient = now < self._first_read_at + (EMPTY_ANSWER_WAIT if own.position == EMPTY else ANSWER_WAIT)
+        answers = answers | {known.me.name: mine}
+        all_empty = all(answer.position == EMPTY for answer in answers.values())
+        patient = now < self._first_read_at + (EMPTY_ANSWER_WAIT if all_empty else ANSWER_WAIT)
         asked = state.keepers or [member.name for member in known.roster.members if patient]
-        return Count(state, state.copies, answers | {known.me.name: mine}, asked)
+        return Count(state, state.copies, answers, asked)
 
     def _give_way(self, count: Count, cause: str, successor: str) -> None:
         if self._known.pinned:
