@@ -47,7 +47,7 @@ def install(cluster, tmp_path):
             lambda: not cluster.system.get("Ensemble", "shared")["metadata"].get("finalizers"), "no group", 90, 0.2
         )
         crds = f"crds.install={str(takes_old_crds).lower()}"
-        install(crds, "sharedEnsemble=null", chart=release_source() / "charts/tenure")
+        install(crds, chart=release_source() / "charts/tenure", without=["sharedEnsemble"])
         cluster.kubectl("delete", "ensemble/shared", "--namespace", OPERATOR_NAMESPACE, "--cascade=foreground")
         yield install
 

@@ -1,6 +1,7 @@
 """Changing the installed chart for the length of one test."""
 
 import contextlib
+import json
 
 from tests.e2e.support.cluster import OPERATOR_NAMESPACE
 
@@ -9,11 +10,15 @@ RELEASE = ("tenure", "--namespace", OPERATOR_NAMESPACE)
 
 @contextlib.contextmanager
 def reinstalling(cluster, directory):
-    """Gives a function that installs a chart with changes to the present values, which come back at the end."""
-    values = directory / "values.json"
-    values.write_text(cluster.helm("get", "values", *RELEASE, "--output", "json").stdout)
+    """Gives a function that installs a chart with changes to the present values, which come back at the end.
 
-    def install(*changes, chart="charts/tenure"):
+    Its `without` names the values that an older chart would refuse.
+    """
+    values = directory / "values.json"
+    present = json.loads(cluster.helm("get", "values", *RELEASE, "--output", "json").stdout)
+
+    def install(*changes, chart="charts/tenure", without=()):
+        values.write_text(json.dumps({name: value for name, value in present.items() if name not in without}))
         flags = ("--install", "--force-conflicts", "--wait", "--values", values, *(f"--set={c}" for c in changes))
         cluster.helm("upgrade", *RELEASE, chart, *flags)
         cluster.wait_for_operator()
