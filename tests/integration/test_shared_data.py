@@ -29,7 +29,7 @@ def stored(group):
 
 
 def put_with_header(group, member, token):
-    with closing(http.client.HTTPConnection("127.0.0.1", group._ports[member], timeout=90)) as connection:
+    with closing(http.client.HTTPConnection("127.0.0.1", group._agents.api_ports[member], timeout=90)) as connection:
         connection.request("PUT", "/v1/data/x", str(token), {"Tenure-Token": str(token)})
         response = connection.getresponse()
         return response.status, response.read().decode()

@@ -107,7 +107,7 @@ class Group(LocalGroup):
         return next(name for name in self.members if name != member)
 
     def http(self, member, method, target, body=None, headers=None):
-        with closing(http.client.HTTPConnection("127.0.0.1", self._ports[member], timeout=90)) as connection:
+        with closing(http.client.HTTPConnection("127.0.0.1", self._agents.api_ports[member], timeout=90)) as connection:
             connection.request(method, target, body, headers or {})
             response = connection.getresponse()
             data, is_json = response.read(), response.getheader("Content-Type") == "application/json"

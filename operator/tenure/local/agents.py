@@ -4,9 +4,10 @@ import asyncio
 import dataclasses
 import socket
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 from tenure.agent.settings import GatePort, Settings
 from tenure.client.errors import Error
@@ -19,11 +20,14 @@ from tenure.local.ports import HOST
 START_TIMEOUT = 15.0
 POLL = 0.01
 
+RunAgent = Callable[[Settings], Coroutine[Any, Any, None]]
+
 
 class LocalAgents:
     """Reserves the agents' ports when it is made, and `stack` frees them. With a `first_port` of 0 any will do."""
 
-    def __init__(self, members: Sequence[str], first_port: int, stack: AsyncExitStack) -> None:
+    def __init__(self, members: Sequence[str], first_port: int, stack: AsyncExitStack, run: RunAgent) -> None:
+        self._run = run
         self._stack = stack
         self.api_ports = {member: self._reserve(first_port and first_port + n) for n, member in enumerate(members)}
         self.gates: dict[str, dict[str, GatePort]] = {}  # by member and name
@@ -64,9 +68,7 @@ class LocalAgents:
             self._settings[member] = settings
 
     async def start(self, member: str) -> None:
-        from tenure.agent import sidecar
-
-        port, agent = self.api_ports[member], asyncio.create_task(sidecar.run(self._settings[member]))
+        port, agent = self.api_ports[member], asyncio.create_task(self._run(self._settings[member]))
         self.running[member] = agent
         give_up_at = clock.now() + START_TIMEOUT
         while not agent.done() and clock.now() < give_up_at:

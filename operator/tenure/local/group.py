@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from tenure.agent.settings import Settings
 from tenure.client.blocking import Client
 from tenure.client.errors import Error, Unavailable
 from tenure.client.transport import Reply, target
@@ -92,7 +93,7 @@ class LocalGroup:
         self._programs: list[asyncio.Task[None]] = []
         self._clients: list[Client] = []
         self._stack = AsyncExitStack()
-        self._agents = LocalAgents((), 0, self._stack)
+        self._agents = LocalAgents((), 0, self._stack, self._run_agent)
 
     def __enter__(self) -> Self:
         # What runs the agents is imported only now, so that a conftest.py which names the fixture loads on Windows.
@@ -201,7 +202,7 @@ class LocalGroup:
 
     async def _open(self) -> None:
         manifest, output = self._manifest, self._output
-        agents = self._agents = LocalAgents(self.members, self._first_port, self._stack)
+        agents = self._agents = LocalAgents(self.members, self._first_port, self._stack, self._run_agent)
         self.urls |= {member: f"http://{HOST}:{port}" for member, port in agents.api_ports.items()}
         app = self._app = LocalApp(
             manifest, self._command, self.urls, self._stack, output, well_known_ports=self._well_known_ports
@@ -317,6 +318,11 @@ class LocalGroup:
         await asyncio.gather(*map(cancel, self._programs))
         await self._stack.aclose()
         await self._loop.shutdown_asyncgens()
+
+    async def _run_agent(self, settings: Settings) -> None:
+        from tenure.agent import sidecar
+
+        await sidecar.run(settings)
 
     async def _await_leader(self, election: str, timeout: float | None, after: int = 0) -> tuple[str, int]:
         hooks_ms = self._roster.hooks.promotion_ms if self._roster.hooks else 0
