@@ -106,8 +106,10 @@ class LocalGroup:
         self._thread.start()
         try:
             self._call(self._open())
-            if self.has_programs or not ports.is_needed_to_lead(self._manifest):
-                self.leader(timeout=self._start_timeout if self._manifest.pod else None)
+            if self.has_programs and self._manifest.pod:  # a promotion, or a start on the leader, is still to come
+                self.leader(timeout=self._start_timeout)
+            elif self.has_programs or not ports.is_needed_to_lead(self._manifest):
+                self.leader()
         except BaseException:
             self.__exit__()
             raise
