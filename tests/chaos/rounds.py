@@ -12,6 +12,8 @@ from tests.chaos.profiles import LEASE, STORM_SECONDS, plan_for_databases
 from tests.e2e.support.kube import UNREACHABLE
 
 HEALING_LIMIT = 150
+# A rolling ZooKeeper pauses for 35 s after each server, and the StatefulSet controller may take twice that to go on.
+ROLL_LIMIT = 2 * 70
 SUCCESSOR_LIMIT = 20
 
 
@@ -56,7 +58,7 @@ class Rounds:
         for each in self._dealt:
             each.result()
         healed = time.time()
-        trouble = self._heal(healed)
+        trouble = self._heal(healed, rolling=any(blow[1:3] == ("roll ensemble", "zookeeper") for blow in plan))
         self._stage.note("round", began=began, healed=healed, ended=time.time(), trouble=trouble)
         return trouble
 
@@ -76,10 +78,10 @@ class Rounds:
         finally:
             over.set()
 
-    def _heal(self, since):
+    def _heal(self, since, rolling):
         """Waits for all to be well. The only help is to spare pods the kubelet's back-off, which grows to minutes."""
         stage, down_since = self._stage, {}
-        while (trouble := stage.trouble(since)) and time.time() < since + HEALING_LIMIT:
+        while (trouble := stage.trouble(since)) and time.time() < since + HEALING_LIMIT + rolling * ROLL_LIMIT:
             for kube, pods in ((stage.world.kube, stage.world.pods), (stage.cluster.system, stage.operators)):
                 for name, pod in pods.now.items():
                     uid = pod["metadata"]["uid"]

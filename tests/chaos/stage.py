@@ -37,7 +37,7 @@ class Stage:
     def __enter__(self):
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir(parents=True)
-        self.world = World(self.cluster, None, self.folder.name)
+        self.world = World(self.cluster, None, f"{self.folder.name}-evidence")
         self._app_logs = self.cluster.shared / self.world.namespace
         self.ensembles = History(self.world.kube, "Ensemble")
         self.operators = History(self.cluster.system, "Pod")

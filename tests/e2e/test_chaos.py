@@ -26,7 +26,7 @@ def test_the_promises_hold_through_two_minutes_of_random_faults(cluster):
 @pytest.mark.extended
 @pytest.mark.timeout(900)
 def test_postgresql_and_redis_lose_no_write_in_two_rounds_of_random_faults(cluster):
-    report = run(cluster, ROOT / "out/e2e/chaos-with-databases", seed=2, faults=65, databases=True)
+    report = run(cluster, ROOT / "out/e2e/chaos-with-databases", seed=4, faults=65, databases=True)
     print(report)
     assert report.passed
     assert {group for check, group in report.looked_at if check == "P7"} == {"postgres", "redis"}
