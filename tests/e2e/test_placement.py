@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from tenure.common import names
-from tests.e2e.support import handovers
+from tests.e2e.support import handovers, recipes
 from tests.e2e.support.handovers import candidates
 from tests.e2e.support.kube import condition
 from tests.support.waiting import wait_for
@@ -80,6 +80,32 @@ def test_a_paused_group_gives_the_next_token_to_the_pod_whose_app_restarted(worl
         assert (first.pod, f"/promoted/{again.token}") in {(each["pod"], each["path"]) for each in world.served()}
     candidates(world, 2)
     assert handovers.transfer(world, again).pod != first.pod
+
+
+@pytest.mark.extended
+@pytest.mark.backends("Raft")
+def test_paused_databases_lose_no_write_to_a_restart_and_fail_back_once_resumed(world):
+    (postgres, redis), writers = recipes.deploy(world)
+    try:
+        first = {each: each.leader() for each in (postgres, redis)}
+        for each, leader in first.items():
+            world.tenure("pause", each.name)
+            assert each.signal_server(leader.pod, "KILL")
+        assert postgres.leader(after=first[postgres], timeout=90).pod == first[postgres].pod
+
+        # Redis comes back empty, so it may not lead, and the pause lets nobody else.
+        world.condition("LeaderElected", "False", "redis", saying="must lead: transfer to it", timeout=90)
+        assert f"{first[redis].pod} leads" not in world.tenure("transfer", "redis").stdout
+        before = redis.healthy()
+
+        world.kubectl("annotate", "pod", first[redis].pod, f"{names.PRIORITY_ANNOTATION}=200")
+        world.kube.patch("LeadershipGroup", "redis", spec={"paused": False, "placement": {"rebalanceAfter": "1s"}})
+        assert redis.leader(after=before).pod == first[redis].pod
+        writers.settled()
+        for each in (postgres, redis):
+            assert set(each.lacking(writers).values()) == {0}
+    finally:
+        writers.stop()
 
 
 @pytest.mark.extended
