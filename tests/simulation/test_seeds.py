@@ -17,6 +17,7 @@ MUST_HAPPEN = [
     "API conflicts",
     "Raft leaders",
     "closings",
+    "detours",
     "fenced writes refused",
     "lease reads",
     "membership changes",
@@ -27,6 +28,7 @@ MUST_HAPPEN = [
     "snapshots installed",
     "tenures",
     "unsynced writes dropped",
+    "wrong suspicions",
 ]
 
 
