@@ -185,3 +185,16 @@ def test_a_start_up_probe_that_never_passes_restarts_the_container():
         container = group.containers["member-1"]
         assert container.process.wait(20) == 7
         container.expect("tenure: the container app failed its start-up probe: exited with status 1: not yet")
+
+
+def test_a_tcp_probe_of_a_named_host_follows_that_hosts_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        request = Health(host="localhost", port=server.getsockname()[1])
+        liveness = Probe(handler=Handler(request=request), period_ms=50, timeout_ms=20_000, failure_threshold=1)
+        with RunnerGroup(shell(POLITE), {"liveness": liveness}, members=1) as group:
+            container = group.containers["member-1"]
+            container.expect("started")
+            server.settimeout(20)
+            server.accept()[0].close()
+            server.close()
+            container.expect("tenure: the container app failed its liveness probe")

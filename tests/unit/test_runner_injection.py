@@ -27,7 +27,7 @@ NEEDS_RUNNER = [
 PROBES = {
     "env": [{"name": "FILE", "value": "/up"}],
     "startupProbe": {"exec": {"command": ["cat", "$(FILE)", "$$(FILE)", "$(NONE)"]}, "failureThreshold": 30},
-    "livenessProbe": {"httpGet": {"path": "live", "port": "web"}, "initialDelaySeconds": 60, "periodSeconds": 5},
+    "livenessProbe": {"httpGet": {"path": "live?a=é b%21", "port": "web"}, "initialDelaySeconds": 60, "periodSeconds": 5},
     "readinessProbe": {"tcpSocket": {"port": 8080}},
     "lifecycle": {"postStart": {"exec": {"command": ["warm"]}}, "preStop": {"sleep": {"seconds": 3}}},
 }
@@ -99,7 +99,7 @@ def test_the_agent_takes_over_the_probes_and_hooks_of_a_command_that_runs_on_the
     assert parse_probes(env(agent(injected))["TENURE_PROBES"])["app"].path == "/v1/ready/app"
     assert "$" not in env(agent(injected))["TENURE_LEADER_COMMANDS"]
     assert told.startup == Probe(handler=Handler(command=("cat", "/up", "$(FILE)", "$(NONE)")), failure_threshold=30)
-    live = Handler(request=Health(port=8080, http=HttpCheck(path="/live")))
+    live = Handler(request=Health(port=8080, http=HttpCheck(path="/live?a=%C3%A9%20b%21")))
     assert told.liveness == Probe(handler=live, initial_delay_ms=60_000, period_ms=5000)
     assert told.readiness.handler == Handler(request=Health(port=8080))
     assert (told.post_start, told.pre_stop) == (Handler(command=("warm",)), Handler(sleep_ms=3000))

@@ -85,6 +85,9 @@ class CommandRun:
                 await self._start_up(group, come_up)
         except* _Failed as failures:
             cause = f"the container {self._spec.container} {failures.exceptions[0]}"
+        except* Exception as errors:  # with no probes running, the command must not keep the lease
+            log.exception("cannot watch over the container %s", self._spec.container)
+            cause = f"the container {self._spec.container} cannot be probed: {errors.exceptions[0]}"
         log.warning("%s: %s", self._spec.election, cause)
         self._leased.command.restart_container(cause)
         await self._election.step_down(cause)

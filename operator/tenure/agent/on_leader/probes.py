@@ -34,9 +34,14 @@ class Prober:
                 if requests.sends_request(request):
                     failure = await requests.ask(request, host, port, b"")
                     return failure.reason if failure else ""
+                if request.host:  # outside the pod, perhaps, where the kernel's list of sockets does not reach
+                    (await asyncio.open_connection(host, port))[1].close()
+                    return ""
                 return f"port {port} is closed" if await is_closed(host, port) else ""
         except TimeoutError:
             return f"timed out after {timeout:g}s"
+        except OSError as error:
+            return str(error)
 
     async def verdicts(self, name: str, probe: Probe, *, eager: bool = False) -> AsyncGenerator[str, None]:
         """Yields an empty string while enough probes in a row have passed, and the cause while enough have failed.

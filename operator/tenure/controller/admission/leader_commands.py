@@ -4,8 +4,10 @@ The kubelet would run them on a standby, where nothing answers, and spend the st
 """
 
 import re
+import string
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import quote
 
 from tenure.common import durations
 from tenure.controller.admission import mesh, pods
@@ -96,7 +98,7 @@ def _handler(container: Container, action: Mapping[str, Any]) -> Handler:
     if action.get("httpGet"):
         headers = tuple((each["name"], each.get("value", "")) for each in target.get("httpHeaders") or ())
         path = "/" + (target.get("path") or "").removeprefix("/")
-        http = HttpCheck(path=path.replace(" ", "%20"), tls=target.get("scheme") == "HTTPS", headers=headers)
+        http = HttpCheck(path=quote(path, safe=string.punctuation), tls=target.get("scheme") == "HTTPS", headers=headers)
     service = (target.get("service") or "") if action.get("grpc") else None
     port = _port(container, target.get("port"))
     return Handler(request=Health(port=port, host=target.get("host") or "", http=http, grpc_service=service))
