@@ -84,7 +84,7 @@ class RunnerGroup(Group):
                 holder.bind(("127.0.0.1", 0))
                 ports[member] = holder.getsockname()[1]
             self.start_container(member)
-        self.leader = lambda: wait_for(lambda: self.record().holder, "a holder")  # serving may be up to the test
+        self.leader = lambda **_: wait_for(lambda: self.record().holder, "a holder")  # serving may be up to the test
         try:
             return super().__enter__()
         finally:

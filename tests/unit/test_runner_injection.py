@@ -27,7 +27,11 @@ NEEDS_RUNNER = [
 PROBES = {
     "env": [{"name": "FILE", "value": "/up"}],
     "startupProbe": {"exec": {"command": ["cat", "$(FILE)", "$$(FILE)", "$(NONE)"]}, "failureThreshold": 30},
-    "livenessProbe": {"httpGet": {"path": "live?a=é b%21", "port": "web"}, "initialDelaySeconds": 60, "periodSeconds": 5},
+    "livenessProbe": {
+        "httpGet": {"path": "live?a=é b%21", "port": "web"},
+        "initialDelaySeconds": 60,
+        "periodSeconds": 5,
+    },
     "readinessProbe": {"tcpSocket": {"port": 8080}},
     "lifecycle": {"postStart": {"exec": {"command": ["warm"]}}, "preStop": {"sleep": {"seconds": 3}}},
 }

@@ -98,7 +98,9 @@ def _handler(container: Container, action: Mapping[str, Any]) -> Handler:
     if action.get("httpGet"):
         headers = tuple((each["name"], each.get("value", "")) for each in target.get("httpHeaders") or ())
         path = "/" + (target.get("path") or "").removeprefix("/")
-        http = HttpCheck(path=quote(path, safe=string.punctuation), tls=target.get("scheme") == "HTTPS", headers=headers)
+        http = HttpCheck(
+            path=quote(path, safe=string.punctuation), tls=target.get("scheme") == "HTTPS", headers=headers
+        )
     service = (target.get("service") or "") if action.get("grpc") else None
     port = _port(container, target.get("port"))
     return Handler(request=Health(port=port, host=target.get("host") or "", http=http, grpc_service=service))
