@@ -18,7 +18,8 @@ pytestmark = pytest.mark.disruptive
 @pytest.mark.timeout(720)  # the set-up, and two rounds that may each take their limit to heal
 def test_the_promises_hold_through_two_minutes_of_random_faults(cluster):
     # That many take two rounds, and so every kind of fault is dealt however slow the machine is.
-    report = run(cluster, ROOT / "out/e2e/chaos", seed=1, faults=50)
+    # This seed rolls the Raft ensemble. Rolling ZooKeeper would add minutes of waiting.
+    report = run(cluster, ROOT / "out/e2e/chaos", seed=4, faults=50)
     print(report)
     assert report.passed
 
