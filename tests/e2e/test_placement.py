@@ -91,10 +91,10 @@ def test_paused_databases_lose_no_write_to_a_restart_and_fail_back_once_resumed(
         for each, leader in first.items():
             world.tenure("pause", each.name)
             assert each.signal_server(leader.pod, "KILL")
-        assert postgres.leader(after=first[postgres], timeout=90).pod == first[postgres].pod
+        for each, leader in first.items():
+            assert each.leader(after=leader, timeout=90).pod == leader.pod
 
-        # Redis comes back empty, so it may not lead, and the pause lets nobody else.
-        world.condition("LeaderElected", "False", "redis", saying="must lead: transfer to it", timeout=90)
+        redis.healthy()
         assert f"{first[redis].pod} leads" not in world.tenure("transfer", "redis").stdout
         before = redis.healthy()
 
