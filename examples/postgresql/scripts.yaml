@@ -14,6 +14,10 @@ data:
     wal_sender_timeout = 5s
     max_wal_senders = 20
     wal_retrieve_retry_interval = 200ms
+    # A failover waits for the standbys' replay, so a read may hold that up only briefly.
+    max_standby_streaming_delay = 1s
+    max_standby_archive_delay = 1s
+    hot_standby_feedback = on
 
   pg_hba.conf: |
     local all         all          trust
@@ -41,6 +45,7 @@ data:
     # configure PRIMARY_CONNINFO STANDBY_NAME: where WAL comes from, and whose receipt a commit waits for.
     configure() {
       {
+        echo "include_if_exists '$PGDATA/postgresql.conf'"  # what initdb chose, such as the locale's settings
         cat "$here/postgresql.conf"
         printf "\nprimary_conninfo = '%s'\nsynchronous_standby_names = 'ANY 1 (%s)'\n" "$1" "$2"
       } >"$PGHOST/next.$$"

@@ -50,6 +50,7 @@ def test_a_handover_copies_nothing_and_a_crashed_primary_is_rewound(server):
     a, b = pair(server)
     with pytest.raises(psycopg.OperationalError, match="password authentication failed"):
         a.connect("wrong")
+    assert b.sql("SHOW default_text_search_config") == ["pg_catalog.english"]
     assert (a.attempt("probe", "ready")[0], b.attempt("probe", "ready")[0]) == (0, 0)
 
     a.run("demote")
@@ -86,6 +87,15 @@ def test_a_handover_copies_nothing_and_a_crashed_primary_is_rewound(server):
 
 def test_a_position_covers_wal_that_was_acknowledged_and_not_replayed(server):
     a, b = pair(server)
+    with contextlib.closing(b.connect()) as reader:
+        reader.execute("BEGIN; SELECT FROM numbers")
+        a.sql("BEGIN; LOCK numbers; INSERT INTO numbers VALUES (2); COMMIT")
+        # The reader holds up the replay. By default it could for 30 s, far beyond the hook's timeout.
+        assert b.sql("SHOW max_standby_streaming_delay") == b.sql("SHOW max_standby_archive_delay") == ["1s"]
+        assert b.numbers()[0] == 10
+        with pytest.raises(psycopg.Error, match="conflict with recovery"):
+            reader.execute("SELECT FROM numbers")
+
     a.run("promote", token=11)
     b.follow(a, 11)
     replay = b.process("startup")
