@@ -485,7 +485,8 @@ spec:
                           description: The container in which it runs, which needs a `command` of its own. It is needed if
                             the pod has several.
                         command:
-                          description: The program and its arguments. No shell reads them.
+                          description: The program and its arguments. No shell reads them, but `$(NAME)` and `$$` work as
+                            in a container's command.
                           items:
                             maxLength: 4096
                             pattern: ^[^\x00]*$

@@ -11,7 +11,7 @@ from tests.support.runners import RunnerGroup, shell, survivors
 from tests.support.waiting import wait_for
 
 APP = shell("exec sleep 120")
-HANGS = """trap '' TERM; (sleep 120 & echo "pid $!"); setsid sleep 120 & echo "pid $!"; echo "pid $$"
+HANGS = """trap '' TERM; (sleep 120 & echo "pid $!"); setsid sleep 120 & echo "pid $!"; echo "pid $$$$"
 echo "started $TENURE_TOKEN $TENURE_IDEMPOTENCY_KEY"; wait"""
 
 
@@ -38,6 +38,7 @@ def test_a_run_happens_on_the_leader_with_its_output_in_the_log_and_its_status_a
         start(
             group,
             job('sleep 120 & echo "pid $!"; echo "ran $TENURE_TOKEN $TENURE_IDEMPOTENCY_KEY"'),
+            job(["echo", "expanded", "$(TENURE_TOKEN)", "$(HOME)", "$$(HOME)", "$(NONE)"], name="expands"),
             job("exit 3", name="fails"),
             job(["/no/such"], name="missing"),
             job("test -e second || { touch second; false; }", name="retried", retries=1),
@@ -45,18 +46,20 @@ def test_a_run_happens_on_the_leader_with_its_output_in_the_log_and_its_status_a
         results = {name: first_result(group, name) for name in group.jobs}
         assert {name: (run.succeeded, run.result) for name, run in results.items()} == {
             "work": (True, "exit 0"),
+            "expands": (True, "exit 0"),
             "fails": (False, "exited with status 3"),
             "missing": (False, "cannot run '/no/such': no such file or directory"),
             "retried": (True, "exit 0"),
         }
         run, container = results["work"], group.containers[leader]
         assert container.expect("ran")[1:] == [str(group.record().token), f"work-manual-{run.trigger}"]
+        assert container.expect("expanded")[1:] == [str(run.token), os.environ["HOME"], "$(HOME)", "$(NONE)"]
         assert (survivors(container, 1), group.containers[group.other(leader)].lines) == ([], [])
 
 
 def test_a_run_is_killed_at_its_timeout_and_the_next_does_not_overlap_it():
     with RunnerGroup(APP, members=1) as group:
-        overlap = 'test -e pid && test -e "/proc/$(cat pid)" && echo overlap; echo $$ >pid;'
+        overlap = 'test -e pid && test -e "/proc/$(cat pid)" && echo overlap; echo $$$$ >pid;'
         group.configure(jobs=(job(overlap + HANGS, "* * * * * *", timeout="500ms"),))
         container = group.containers["member-1"]
         wait_for(lambda: len(container.said("started")) > 1, "a second run")

@@ -68,6 +68,14 @@ async def test_a_hook_gets_its_variables_as_text_and_its_output_and_status_come_
     assert pod.container.lines[1:] == []
 
 
+async def test_a_hooks_arguments_are_not_expanded(pod):
+    assert (await pod.runner.run(["echo", "$(NAME)", "$$"], {"NAME": "x"}, timeout=20)).stdout == "$(NAME) $$\n"
+
+
+async def test_the_runners_command_line_does_not_show_the_apps(pod):
+    assert Path(f"/proc/{pod.container.process.pid}/cmdline").read_bytes().rstrip(b"\0") == b"tenure-runner"
+
+
 async def test_a_script_that_cannot_run_is_reported_with_the_cause(pod):
     (pod.directory / "plain").write_text("#!/bin/sh\n")
     (pod.directory / "windows").write_text("#!/bin/sh\r\n")

@@ -6,7 +6,7 @@ fields and types that they do not know.
 
     runner: hello {version, start}          `start` is new at each start of the container
     agent:  welcome {}                      the runner may now start the app
-    agent:  run {id, argv, variables, lane, token, capture, stop_at, kill_at}
+    agent:  run {id, argv, variables, lane, token, capture, expand, stop_at, kill_at}
     agent:  lead {id, variables, stop_at, kill_at}      start the container's command, which runs only on the leader
     agent:  extend {id, stop_at, kill_at}   new times for SIGTERM and SIGKILL
     agent:  stop {id, grace, signal}        that signal now, and SIGKILL after `grace` seconds
@@ -15,6 +15,9 @@ fields and types that they do not know.
     agent:  terminating {}                  the pod is being deleted
     runner: ended {id, status, error, stdout, tail}     sent once the command's processes are dead
 """
+
+import re
+from collections.abc import Mapping
 
 VERSION = 1
 MAX_MESSAGE = 1 << 20  # bytes
@@ -40,6 +43,11 @@ def runner_command(volume: str, container: str, mode: str) -> list[str]:
     loader = [f"{volume}/{LOADER}", "--inhibit-cache", "--library-path", f"{volume}/{LIBRARIES}"]
     python = [f"{volume}/{INTERPRETER}", "-I", "-S", "-X", "utf8", "-m", "tenure.runner"]
     return [f"{volume}/{LAUNCHER}", *loader, *python, f"{volume}/{socket_name(container)}", mode]
+
+
+def expanded(argument: str, variables: Mapping[str, str]) -> str:
+    """As the kubelet treats a container's command: `$(NAME)` is that variable if there is one, and `$$` is `$`."""
+    return re.sub(r"\$\$|\$\(([^)]*)\)", lambda m: "$" if m[0] == "$$" else variables.get(m[1], m[0]), argument)
 
 
 def stop_times(deadline: float, granted: float) -> tuple[float, float]:

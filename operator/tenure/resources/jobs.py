@@ -114,7 +114,7 @@ class JobCommand(Model):
     command: list[Annotated[str, Field(max_length=4096, pattern=r"^[^\x00]*$")]] = Field(
         min_length=1, max_length=32, json_schema_extra=rules(rule("self[0] != ''", "command must start with a program"))
     )
-    """The program and its arguments. No shell reads them."""
+    """The program and its arguments. No shell reads them, but `$(NAME)` and `$$` work as in a container's command."""
 
 
 class JobSpec(Model):

@@ -6,6 +6,7 @@ import sys
 from tenure.common.runner_protocol import ON_LEADER
 from tenure.runner.container import Runner
 from tenure.runner.launcher import restored
+from tenure.runner.processes import set_title
 from tenure.runner.tree import CannotRun
 
 
@@ -20,6 +21,8 @@ def given_environment() -> dict[str, str]:
 
 def main() -> int:
     path, mode, *command = sys.argv[1:]
+    # The command may hold a password that the app hides once it runs. And `pgrep -f APP` should find the app alone.
+    set_title(b"tenure-runner")
     try:
         return Runner(path, command, given_environment(), on_leader=mode == ON_LEADER).run()
     except CannotRun as error:

@@ -51,8 +51,11 @@ class Order:
         self.output = Output() if self._message.get("capture") else None
         stdout, stderr = self.output.writers if self.output else (None, None)
         environment = {**environment, **self._message["variables"]}
+        argv = (
+            [protocol.expanded(each, environment) for each in self.argv] if self._message.get("expand") else self.argv
+        )
         try:
-            self.tree = ProcessTree(self.argv, environment, side=not self.leads, stdout=stdout, stderr=stderr)
+            self.tree = ProcessTree(argv, environment, side=not self.leads, stdout=stdout, stderr=stderr)
         except CannotRun as error:
             self.status, self.error = error.status, str(error)
         else:

@@ -16,6 +16,7 @@ from contextlib import suppress
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _SIGEV_SIGNAL, _TIMER_ABSTIME = 0, 1
+_ARGUMENTS = slice(45, 47)  # arg_start and arg_end in proc_pid_stat(5), counted from the field after the name
 _WAKE_AGAIN_NS = 20_000_000
 
 if sys.platform == "linux":
@@ -30,6 +31,15 @@ def adopt_orphans() -> None:
 
 def signal_at_parents_death(signum: int) -> None:
     _prctl(_PR_SET_PDEATHSIG, signum)
+
+
+def set_title(title: bytes) -> None:
+    """Overwrites this process's command line, as others see it in /proc."""
+    if sys.platform == "linux":
+        with open("/proc/self/stat", "rb") as stat:
+            start, end = map(int, stat.read().rpartition(b")")[2].split()[_ARGUMENTS] or (0, 0))
+        if start:  # sandboxes and emulators do not tell
+            ctypes.memmove(start, title[: end - start - 1].ljust(end - start, b"\0"), end - start)
 
 
 def _prctl(option: int, value: int) -> None:

@@ -65,6 +65,7 @@ class ExecRunner:
             "run",
             limit=clock.now() + job.timeout_ms / 1000 + BACKSTOP,
             argv=job.command,
+            expand=True,  # as in a CronJob
             variables={"TENURE_TOKEN": str(token), "TENURE_IDEMPOTENCY_KEY": key},
             lane=f"job {job.name}",
         )

@@ -3,13 +3,13 @@
 The kubelet would run them on a standby, where nothing answers, and spend the start-up probe there.
 """
 
-import re
 import string
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote
 
 from tenure.common import durations
+from tenure.common.runner_protocol import expanded
 from tenure.controller.admission import mesh, pods
 from tenure.controller.admission.pods import Container, InjectionError, Pod
 from tenure.election.leader_command import Handler, LeaderCommand, Probe
@@ -70,7 +70,8 @@ def _probe(container: Container, field: str) -> Probe | None:
     if not (probe := container.get(field)):
         return None
     if command := (probe.get("exec") or {}).get("command"):
-        probe = probe | {"exec": {"command": [_expanded(container, each) for each in command]}}
+        variables = {each["name"]: each.get("value", "") for each in container.get("env") or ()}
+        probe = probe | {"exec": {"command": [expanded(each, variables) for each in command]}}
     return Probe(
         handler=_handler(container, probe),
         initial_delay_ms=(probe.get("initialDelaySeconds") or 0) * 1000,
@@ -78,14 +79,6 @@ def _probe(container: Container, field: str) -> Probe | None:
         timeout_ms=(probe.get("timeoutSeconds") or 1) * 1000,
         success_threshold=probe.get("successThreshold") or 1,
         failure_threshold=probe.get("failureThreshold") or 3,
-    )
-
-
-def _expanded(container: Container, text: str) -> str:
-    """As the kubelet treats a probe's command: `$(NAME)` is a variable from `env`, and `$$` is a dollar sign."""
-    values = {each["name"]: each.get("value", "") for each in container.get("env") or ()}
-    return re.sub(
-        r"\$\$|\$\(([^)]*)\)", lambda found: "$" if found[0] == "$$" else values.get(found[1], found[0]), text
     )
 
 
