@@ -2,10 +2,13 @@
 
 import logging
 import math
+import os
+import select
 import signal
 import sys
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
     from tenure.local import LocalGroup
 
 _OUTPUT_LOCK = threading.Lock()
+_TERMINAL_POLL = 0.05
 
 
 @click.command("dev", context_settings={"allow_interspersed_args": False})
@@ -93,7 +97,9 @@ def command(
             start_timeout=math.inf,
             output=_say,
         )
-        with suppress(KeyboardInterrupt), group:
+        with suppress(KeyboardInterrupt), ExitStack() as stack:
+            with _only_quit():
+                stack.enter_context(group)
             for member in group.members:
                 _say(f"{member}  {' '.join(f'{key}={value}' for key, value in group.environment(member).items())}")
             for service, ports in group.services.items():
@@ -113,6 +119,34 @@ def _say(line: str) -> None:
     """Called from many threads. If nobody reads any more, as after `| head`, the programs must not be held up."""
     with _OUTPUT_LOCK, suppress(BrokenPipeError):
         click.echo(line)
+
+
+@contextmanager
+def _only_quit() -> Iterator[None]:
+    """Answers a person while the group starts, which with a bad hook is for ever. A script's commands wait instead."""
+    over = threading.Event()
+
+    def listen() -> None:
+        with suppress(OSError):  # as in the background, or on Windows
+            while not over.is_set():
+                if not select.select([sys.stdin], [], [], _TERMINAL_POLL)[0]:
+                    continue
+                if not (line := os.read(sys.stdin.fileno(), 4096)):
+                    return
+                if line.strip() in (b"quit", b"exit"):
+                    os.kill(os.getpid(), signal.SIGTERM)
+                    return
+                _say("The group is still starting. Wait for a leader, or type quit.")
+
+    listener = threading.Thread(target=listen, name="terminal", daemon=True)
+    if sys.stdin and sys.stdin.isatty():
+        listener.start()
+    try:
+        yield
+    finally:
+        over.set()
+        if listener.is_alive():
+            listener.join()
 
 
 def _obey(group: "LocalGroup", usage: str) -> None:
