@@ -126,6 +126,14 @@ def test_a_wait_for_data_is_a_metric_and_a_pause_alone_gets_no_advice_to_lose_an
     assert sample("promotion_blocked") is None
 
 
+def test_a_wait_for_pods_that_have_yet_to_get_the_hooks_gives_no_advice_to_lose_their_data():
+    record = Record(state=State.HELD, token=8, lease_ms=2000, holder=Holder(uid="uid-a", name="a", nonce=""))
+    state = PromotionState(token=8, blocked=Blocked(reason="b has given no position", missing=("b",), best="a"))
+    owner = reported(APP, [pod("a"), pod("b", group())], promotion=PromotionFacts(state=state, record=record))
+    message = condition_of(owner, "LeaderElected")["message"]
+    assert "keep their volumes: b." in message and "--accept-data-loss" not in message
+
+
 def test_a_pod_lacks_the_hooks_if_it_was_made_without_them_or_without_a_runner_that_they_need():
     pods = [pod("before", group()), pod("http")]
     assert [(m.lacks_hooks, m.priority) for m in wanted(APP, pods).members] == [(True, 0), (False, 100)]

@@ -12,6 +12,7 @@ from tenure.controller.groups.status.wording import by_reason, listed
 from tenure.controller.runtime import kinds
 from tenure.controller.runtime.kinds import Obj
 from tenure.controller.runtime.reporting import Condition
+from tenure.election.candidacy import LACKS_HOOKS
 from tenure.election.promotion.records import EMPTY, Activity, MemberReport, PromotionState
 from tenure.election.records import Record, Roster, State
 from tenure.resources.status import PromotionStatus
@@ -136,6 +137,11 @@ def why_vacant(group: Obj, members: Sequence[Obj], facts: PromotionFacts) -> tup
         cure = f" To go on at the risk of losing acknowledged writes: `{command} --accept-data-loss -n {namespace}`."
         if blocked.loses_nothing:
             cure = f" Run `{command} -n {namespace}`."
+        # While hooks are being rolled out, the pods that have yet to be replaced hold the data, and will answer.
+        if old := [
+            each["name"] for each in members if each["name"] in blocked.missing and each.get("reason") == LACKS_HOOKS
+        ]:
+            cure = f" Replace the pods that were made without the hooks, and keep their volumes: {listed(old)}."
         # The command comes before the hooks' errors, since a long message is cut at its end.
         errors = f" Hooks fail ({by_reason(failing)})." if (failing := _errors(members)) else ""
         return BLOCKED, f"{_one_line(blocked.reason).rstrip('.')}.{cure if blocked.best else ''}{errors}"
