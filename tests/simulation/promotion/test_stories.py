@@ -310,9 +310,10 @@ def test_a_position_that_echoes_the_token_is_named_and_spends_no_tokens(world):
 
 def test_a_promote_that_writes_no_epoch_is_tried_less_and_less_often(world):
     world.tune(Server, promote=lambda *_: None)
-    Group(world, 1, copies=1).add_pod("a")
+    (group := Group(world, 1, copies=1)).add_pod("a")
     world.run(60)
     assert (world.counts["promote hooks"], world.counts["promotions"]) == (6, 0)
+    assert (group.state.served_token, group.state.warning) == (0, "")
 
 
 def test_a_hook_that_fails_is_retried_with_a_back_off(world):

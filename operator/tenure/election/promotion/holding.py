@@ -155,6 +155,9 @@ class Holding:
         if self.stage in (Stage.ASKING, Stage.PROMOTING):
             return state, {}
         if not state.serves(self.token):
+            # To save time the epoch is checked while the others begin to follow, but only for hooks that have worked.
+            if self.question and not self._mark and (self._warning or not state.served_token):
+                return state, {}
             state = self._with_promotion(state)
         state = keepers.with_newcomers(state, known)
         if self._called_off[0] > state.called_off_count:
