@@ -2,7 +2,7 @@
 
 import json
 import time
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from cryptography import x509
@@ -57,6 +57,12 @@ def certificate(world):
     return x509.load_pem_x509_certificate(secret_files(secret)[tls.CERT_FILE])
 
 
+def short_certificate(world):
+    """In a slow rollout, the last release's operator may be the last to issue one, and that lasts a year."""
+    found = certificate(world)
+    return found.not_valid_after_utc < datetime.now(UTC) + timedelta(minutes=1) and found
+
+
 def leaders(world):
     return {group: world.leader(group) for group in GROUPS}
 
@@ -104,7 +110,7 @@ def test_an_upgrade_from_the_last_release_fails_no_request_and_loses_no_data_job
     start = time.time()
 
     install("certificateLifetime=30s", "log.format=json", "sharedEnsemble.enabled=true")
-    short = wait_for(lambda: (found := certificate(world)) != original and found, "a short certificate", 30, 0.5)
+    short = wait_for(lambda: short_certificate(world), "a short certificate", 30, 0.5)
     for group in GROUPS:
         settled(world, 3, group, replacing=nodes[group], timeout=300)
         outdated = world.condition("PodsCurrent", "False", group, saying="old")["message"]
