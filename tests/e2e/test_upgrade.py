@@ -123,7 +123,8 @@ def test_an_upgrade_from_the_last_release_fails_no_request_and_loses_no_data_job
         world.kube.patch("Deployment", group, spec={"replicas": 3})
     newcomers = {group: wait_for_agents(world, group, RELEASE_VERSION, RELEASE_VERSION, VERSION) for group in GROUPS}
     assert leaders(world) == first
-    assert all(world.status(group)["ensemble"]["own"] for group in GROUPS)
+    # The last release removes this record, and it is written again a minute later at most.
+    wait_for(lambda: all(world.status(group).get("ensemble", {}).get("own") for group in GROUPS), "the records", 70)
     assert "groups" not in cluster.system.get("Ensemble", "shared")["status"]
     for group, newcomer in newcomers.items():
         old = first[group]

@@ -20,6 +20,7 @@ from tenure.resources.sharing import TWO_STORES as TWO_STORES
 from tenure.resources.sharing import AllowedNamespaces
 
 RECOVER_ANNOTATION = "tenure.dev/recover"
+DELETE_IN_USE_ANNOTATION = "tenure.dev/delete-in-use"
 MAX_LISTED_GROUPS = 100
 
 

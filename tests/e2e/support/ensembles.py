@@ -1,5 +1,6 @@
 """Waiting for an Ensemble to match its spec, and reaching its data through an agent."""
 
+from tenure.resources.ensemble import DELETE_IN_USE_ANNOTATION
 from tests.e2e.support.kube import condition, is_ready
 from tests.support.waiting import wait_for
 
@@ -21,10 +22,8 @@ def settled(world, replicas, name="app", replacing=(), timeout=120):
 
 
 def delete_under_its_groups(world, name):
-    """Takes off the finalizer that would keep the Ensemble for as long as they use it."""
-    wait_for(lambda: world.kube.get("Ensemble", name)["metadata"].get("finalizers"), "the finalizer", 30, 0.1)
+    world.kube.patch("Ensemble", name, metadata={"annotations": {DELETE_IN_USE_ANNOTATION: "true"}})
     world.kube.delete("Ensemble", name)
-    world.kubectl("patch", "ensemble", name, "--type=merge", "--patch", '{"metadata": {"finalizers": null}}')
     wait_for(lambda: not world.kube.get("Ensemble", name), "the Ensemble to go", 30, 0.1)
 
 

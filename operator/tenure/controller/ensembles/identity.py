@@ -34,6 +34,16 @@ def store_identity(ensemble: Obj) -> str | None:
     return None
 
 
+def may_use(group: Obj, ensemble: Obj) -> bool:
+    """Whether a group that is bound to this Ensemble's name may elect on it as it is now.
+
+    An external ZooKeeper's one credential never leaves its namespace, whatever a group's status says.
+    """
+    if "external" in ensemble["spec"] and key_of(ensemble)[0] != key_of(group)[0]:
+        return False
+    return fits(group, store_identity(ensemble))
+
+
 def fits(group: Obj, identity: str | None) -> bool:
     """Whether the group may use this store.
 

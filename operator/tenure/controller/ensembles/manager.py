@@ -13,7 +13,7 @@ from tenure.controller.certificates import BadSecret
 from tenure.controller.ensembles import usage
 from tenure.controller.ensembles.backends.registry import backend_for
 from tenure.controller.ensembles.credentials import CredentialIssuer, CredentialRequest
-from tenure.controller.ensembles.identity import EnsembleId, fits, store_identity
+from tenure.controller.ensembles.identity import EnsembleId, may_use
 from tenure.controller.ensembles.reconciler import EnsembleReconciler
 from tenure.controller.ensembles.restored_data import carry_over, source_of
 from tenure.controller.groups.binding import binding_of, is_hidden_from_spec
@@ -78,7 +78,7 @@ class Ensembles:
         key, ensemble = bound.key, GroupSpec.model_validate(group["spec"]).ensemble or EnsembleSpec()
         if not bound.own:
             shared = self._context.cache.get(ENSEMBLES, *key)
-            if shared is None or not fits(group, store_identity(shared)):
+            if shared is None or not may_use(group, shared):
                 return None
             ensemble = EnsembleSpec.model_validate(shared["spec"])
         try:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from tenure.common import names
 from tenure.controller.admission import injection
-from tenure.controller.ensembles.identity import fits, store_identity
+from tenure.controller.ensembles.identity import may_use
 from tenure.controller.groups import objects
 from tenure.controller.groups.binding import binding_of
 from tenure.controller.groups.members import MemberPod
@@ -47,7 +47,7 @@ def ensemble_of(context: OperatorContext, group: Obj) -> Obj | None:
         return None
     ensemble = context.cache.get(ENSEMBLES, *bound.key)
     ours = ensemble and (not bound.own or kinds.owned_by(ensemble, group))
-    return ensemble if ensemble and ours and fits(group, store_identity(ensemble)) else None
+    return ensemble if ensemble and ours and may_use(group, ensemble) else None
 
 
 def outdated_agents(context: OperatorContext, group: Obj, members: list[MemberPod]) -> dict[str, str]:
