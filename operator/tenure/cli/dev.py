@@ -3,10 +3,12 @@
 import logging
 import math
 import os
+import re
 import select
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -15,15 +17,37 @@ from typing import TYPE_CHECKING
 import click
 
 from tenure.client.errors import Error
-from tenure.common import logs
+from tenure.common import clock, logs
 from tenure.common.durations import seconds
 from tenure.common.names import API_PORT
 
 if TYPE_CHECKING:
     from tenure.local import LocalGroup
 
-_OUTPUT_LOCK = threading.Lock()
 _TERMINAL_POLL = 0.05
+_LOGGED = re.compile(r"\S+ \| ")  # begins a line of a program or a hook
+# The addresses wait for a pause in the programs' logs, or a server's first lines would push them off the screen.
+_LOG_PAUSE, _LONGEST_WAIT_FOR_PAUSE = 0.3, 2.0
+
+
+class _Console:
+    """Prints for many threads. On a terminal the group's own lines are bold, to stand out from the programs'."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._logged_at = -math.inf
+
+    def say(self, line: str) -> None:
+        """If nobody reads any more, as after `| head`, the programs must not be held up."""
+        with self._lock, suppress(BrokenPipeError):
+            if logged := _LOGGED.match(line):
+                self._logged_at = clock.now()
+            click.echo(line if logged else click.style(line, bold=True))
+
+    def await_pause(self) -> None:
+        give_up_at = clock.now() + _LONGEST_WAIT_FOR_PAUSE
+        while (left := min(self._logged_at + _LOG_PAUSE, give_up_at) - clock.now()) > 0:
+            time.sleep(left)
 
 
 @click.command("dev", context_settings={"allow_interspersed_args": False})
@@ -82,6 +106,7 @@ def command(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if sys.platform != "win32":
         signal.signal(signal.SIGTTIN, signal.SIG_IGN)  # else reading commands would suspend a background process
+    console = _Console()
     try:
         group = LocalGroup(
             members,
@@ -95,34 +120,36 @@ def command(
             port=port,
             well_known_ports=port != 0,
             start_timeout=math.inf,
-            output=_say,
+            output=console.say,
         )
         with suppress(KeyboardInterrupt), ExitStack() as stack:
-            with _only_quit():
+            with _only_quit(console):
                 stack.enter_context(group)
-            for member in group.members:
-                _say(f"{member}  {' '.join(f'{key}={value}' for key, value in group.environment(member).items())}")
-            for service, ports in group.services.items():
-                for number, local in ports.items():
-                    _say(f"Service {service}:{number} is at 127.0.0.1:{local}")
-            more = ("kill MEMBER, " if group.has_programs else "") + ("trigger JOB, " if group.jobs else "")
-            more += "wipe MEMBER, accept-data-loss MEMBER, " if group.has_hooks else ""
-            usage = f"Type depose [ELECTION], {more}crash MEMBER, restart MEMBER or quit."
-            _say(usage)
-            group.on_elected(lambda member, election, token: _say(f"{member} leads {election} with token {token}"))
-            _obey(group, usage)
+            console.await_pause()
+            _introduce(group, console)
+            group.on_elected(lambda who, election, token: console.say(f"{who} leads {election} with token {token}"))
+            _obey(group, console)
     except (Error, OSError, ValueError) as error:
         raise click.ClickException(str(error)) from None
 
 
-def _say(line: str) -> None:
-    """Called from many threads. If nobody reads any more, as after `| head`, the programs must not be held up."""
-    with _OUTPUT_LOCK, suppress(BrokenPipeError):
-        click.echo(line)
+def _introduce(group: "LocalGroup", console: _Console) -> None:
+    for member in group.members:
+        console.say(f"{member}  {' '.join(f'{key}={value}' for key, value in group.environment(member).items())}")
+    for service, ports in group.services.items():
+        for number, local in ports.items():
+            console.say(f"Service {service}:{number} is at 127.0.0.1:{local}")
+    console.say(_usage(group))
+
+
+def _usage(group: "LocalGroup") -> str:
+    more = ("kill MEMBER, " if group.has_programs else "") + ("trigger JOB, " if group.jobs else "")
+    more += "wipe MEMBER, accept-data-loss MEMBER, " if group.has_hooks else ""
+    return f"Type depose [ELECTION], {more}crash MEMBER, restart MEMBER or quit. Enter shows the addresses."
 
 
 @contextmanager
-def _only_quit() -> Iterator[None]:
+def _only_quit(console: _Console) -> Iterator[None]:
     """Answers a person while the group starts, which with a bad hook is for ever. A script's commands wait instead."""
     over = threading.Event()
 
@@ -136,7 +163,7 @@ def _only_quit() -> Iterator[None]:
                 if line.strip() in (b"quit", b"exit"):
                     os.kill(os.getpid(), signal.SIGTERM)
                     return
-                _say("The group is still starting. Wait for a leader, or type quit.")
+                console.say("The group is still starting. Wait for a leader, or type quit.")
 
     listener = threading.Thread(target=listen, name="terminal", daemon=True)
     if sys.stdin and sys.stdin.isatty():
@@ -149,7 +176,7 @@ def _only_quit() -> Iterator[None]:
             listener.join()
 
 
-def _obey(group: "LocalGroup", usage: str) -> None:
+def _obey(group: "LocalGroup", console: _Console) -> None:
     with suppress(OSError):
         for line in sys.stdin or ():
             try:
@@ -166,14 +193,16 @@ def _obey(group: "LocalGroup", usage: str) -> None:
                         group.trigger(job)
                     case ["crash", member]:
                         group.crash(member)
-                        _say(f"{member} is down")
+                        console.say(f"{member} is down")
                     case ["restart", member]:
                         group.restart(member)
-                        _say(f"{member} is up")
+                        console.say(f"{member} is up")
                     case ["quit" | "exit"]:
                         return
+                    case []:
+                        _introduce(group, console)
                     case _:
-                        _say(usage)
+                        console.say(_usage(group))
             except (Error, TimeoutError, ValueError) as error:
                 click.echo(f"Error: {error}", err=True)
     threading.Event().wait()  # with no input, as under a process manager, run until a signal comes
