@@ -115,8 +115,12 @@ async def test_mistakes_that_would_never_lead_or_never_be_called_are_errors():
             client.add_listener(Coroutines())
         with pytest.raises(TypeError, match="AsyncClient"):
             client.lead(Coroutines().deposed)
+        with pytest.raises(TypeError, match="AsyncClient"):
+            group.client(group.leader()).lead(lambda _: Coroutines().deposed())
         with pytest.raises(ValueError, match="resign"):
             client.unregister("main")
+    with pytest.raises(TypeError, match="number of seconds"):
+        LocalGroup(lease="2s")
     with pytest.raises(TypeError, match=r"\['shard'\]"):
         LocalGroup(elections="shard")
     with pytest.raises(ValueError, match="letter case"):

@@ -80,7 +80,9 @@ class Client(ClientBase):
         """Calls `work` again after each outage. True if it returned while this member still led."""
         while leadership.held:
             try:
-                work(leadership)
+                if inspect.iscoroutine(result := work(leadership)):  # as from a lambda around a coroutine function
+                    result.close()
+                    raise _never_awaited(result)
                 return leadership.held
             except (Unavailable, Fenced) as error:
                 self._report_interruption(leadership.election, error)
@@ -177,5 +179,9 @@ class Client(ClientBase):
 def _refuse_coroutines(*functions: Callable[..., object]) -> None:
     for function in functions:
         if inspect.iscoroutinefunction(function):
-            name = getattr(function, "__qualname__", function)
-            raise TypeError(f"{name} is a coroutine function, which Client would never await; use tenure.AsyncClient")
+            raise _never_awaited(function)
+
+
+def _never_awaited(work: object) -> TypeError:
+    name = getattr(work, "__qualname__", work)
+    return TypeError(f"{name} is a coroutine function, which Client would never await; use tenure.AsyncClient")

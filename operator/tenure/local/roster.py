@@ -22,6 +22,8 @@ def first_roster(manifest: Manifest, members: int | None, lease: float | None, e
         raise ValueError(f"a local group has 1 to {MAX_MEMBERS} members, not {members}")
     if (replication := manifest.spec.replication) and replication.copies > members:
         raise ValueError(f"replication.copies is {replication.copies}, above the number of members, {members}")
+    if isinstance(lease, str):
+        raise TypeError(f"lease must be a number of seconds, such as 2, not {lease!r}")
     if lease is not None and not SHORTEST_LEASE <= lease <= LONGEST_LEASE:
         raise ValueError(f"the lease must be from 1s to 5m, not {lease:g}s")
     if isinstance(elections, str):  # each letter would become an election
