@@ -44,7 +44,8 @@ def raw_client(group, member, data):
     front, ended = GateEnd(member).join(SimulatedEnd(group.outside)), []
     front.peer.owner = mock.Mock(half_closed=lambda _: ended.append("closed"), lost=lambda *_: ended.append("reset"))
     member.traffic.do(member.accept, front)
-    front.peer.write(data)
+    if data:
+        front.peer.write(data)
     group.world.run(0.3)
     return ended
 
@@ -67,6 +68,27 @@ def test_a_connection_between_requests_outlasts_a_lost_lease_and_is_closed_clean
         group.world.run(2.0)
         assert [each.state for each in leader.gate.connections] == [ConnectionState.RESTING] and not ended
         group.world.expect("the close", lambda: ended == ["closed"] and not leader.capacity.connections, within=3)
+
+
+@pytest.mark.parametrize("earlier", [b"", b"GET /earlier HTTP/1.1\r\n\r\n"], ids=["new", "kept"])
+def test_a_request_is_not_lost_if_the_lease_ends_between_two_checks_of_its_read(earlier):
+    with gated_group(0, port=HTTP_PORT) as group:
+        leader = group.leader()
+        ended = raw_client(group, leader, earlier)
+        (connection,), guard, ask = leader.gate.connections, leader.gate.guard, LeaseGuard.serving_token
+
+        def expire_after_the_answer(self, now):
+            if (token := ask(self, now)) and self is guard:
+                self.acting_token(float("inf"))
+            return token
+
+        def read():
+            with mock.patch.object(LeaseGuard, "serving_token", expire_after_the_answer):
+                connection.received(connection.front, b"GET /late HTTP/1.1\r\n\r\n")
+
+        leader.traffic.do(read)
+        group.world.expect("the request", lambda: len(group.requests_run) == 1 + bool(earlier), within=4)
+        assert "reset" not in ended
 
 
 def slow_handover(group, step, seconds):

@@ -101,6 +101,8 @@ class Connection:
         gate = self._gate
         self.heard_at = now = gate.surroundings.now()
         if self.state is _SERVING and gate.guard.acting_token(now) != self.token:
+            if end is self.front and self.can_leave_app:  # the client stays, so the next leader must get this
+                self._unsent += data
             gate.cut(self)
         elif end is not self.front:
             self._unanswered = False

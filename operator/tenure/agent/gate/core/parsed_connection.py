@@ -69,7 +69,7 @@ class ParsedConnection(Connection):
         assert self.parser
         self._make(Move.LINGER if self.parser.finished else Move.REST)
         self._drop_back(passed=not cleanly)
-        self._unsent = self.parser.held + self._unsent
+        self._unsent = b"" if self.parser.finished else self.parser.held + self._unsent
         self.token, self.back, self.parser, self._unanswered = 0, None, None, True
         self._gate.park(self)
         self.adjust_flow()
