@@ -10,7 +10,14 @@ import pytest
 from hyperframe import frame as frames
 
 from tenure.agent.gate.protocols.base import BrokenStreamError
-from tenure.agent.gate.protocols.http2 import ANY_STREAM, CLIENT_PAUSE, LONGEST_HUSH, PING_TIMEOUT, PREFACE
+from tenure.agent.gate.protocols.http2 import (
+    ANY_STREAM,
+    CLIENT_PAUSE,
+    LONGEST_HUSH,
+    MAX_LATE_DATA_FRAMES,
+    PING_TIMEOUT,
+    PREFACE,
+)
 from tests.support.tracked import Tracked, cut
 
 REQUEST = [(":method", "POST"), (":path", "/"), (":scheme", "http"), (":authority", "a")]
@@ -145,6 +152,14 @@ def test_a_late_stream_costs_the_client_no_window_and_headers_after_it_are_never
     assert (gate.at_app, gate.at_client) == (b"", frames.WindowUpdateFrame(0, len(b"question")).serialize())
     with pytest.raises(BrokenStreamError):
         gate.client_sends(frames.HeadersFrame(1, encoder.encode([("x", "1")]), flags=["END_HEADERS"]).serialize())
+
+
+def test_a_client_cannot_make_the_gate_queue_window_updates_for_ever():
+    gate, _ = after_the_last_goaway()
+    late = frames.DataFrame(3, b"x").serialize()
+    gate.client_sends(late * MAX_LATE_DATA_FRAMES)
+    with pytest.raises(BrokenStreamError, match="too late"):
+        gate.client_sends(late)
 
 
 def test_the_apps_own_goaway_cannot_raise_the_last_stream():

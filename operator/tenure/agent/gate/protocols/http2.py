@@ -30,6 +30,8 @@ from tenure.agent.gate.protocols.base import BrokenStreamError, Chunk, ParsingTr
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 MAX_OPEN_STREAMS = 10_000
+# On streams that came too late. Each earns a WINDOW_UPDATE, which would pile up for a client that does not read.
+MAX_LATE_DATA_FRAMES = 10_000
 # How long the answer to the PING is waited for. A client that has been silent for long may not be reading at all.
 PING_TIMEOUT, PING_TIMEOUT_IF_SILENT = 1.0, 0.25
 # The first GOAWAY waits until as many streams are open as ever were and the client has paused, or for the longer time.
@@ -116,6 +118,7 @@ class Http2Tracker(ParsingTracker):
         self._ping_answered = False
         self._final_sent = False
         self._headers_dropped = False
+        self._late_data_frames = 0
         self._window_owed = 0  # for data that was dropped, and that the app will therefore never make room for
 
     def from_client(self, data: Chunk, now: float) -> Chunk:
@@ -180,7 +183,11 @@ class Http2Tracker(ParsingTracker):
     def _judge_client_frame(self, kind: int, flags: int, stream: int, length: int, beginning: bytes) -> bytes | None:
         if stream > self._last_stream and stream % 2:
             self._headers_dropped |= kind == _HEADERS
-            self._window_owed += length if kind == _DATA else 0
+            if kind == _DATA:
+                self._window_owed += length
+                self._late_data_frames += 1
+                if self._late_data_frames > MAX_LATE_DATA_FRAMES:
+                    raise BrokenStreamError("the client goes on sending on streams that came too late")
             return None
         if kind == _HEADERS:
             if self._headers_dropped:
