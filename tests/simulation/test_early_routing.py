@@ -3,6 +3,7 @@
 import pytest
 
 from tenure.controller.groups.routing import core as routing
+from tenure.controller.groups.routing import suspicion
 from tenure.controller.groups.routing.suspicion import Suspicion
 from tests.simulation.api_server import PODS, SLICES, Slice
 from tests.simulation.guards import edit, swap
@@ -136,6 +137,38 @@ def test_a_replica_of_the_last_release_undoes_a_detour_once_and_both_route_the_n
         expect_no_write(world, LEASE)
 
 
+@each_seed
+@pytest.mark.parametrize("restarts", [False, True], ids=["same replicas", "restarted replica"])
+def test_slices_return_to_the_leader_from_a_standby_that_is_cut_off_with_every_replica(seed, restarts):
+    with group(seed) as (world, system, one, two):
+        leader = system.referee.leader()
+        standby, other = sorted(set(system.members) - {leader}, key=lambda member: member.election.candidacy.rank)
+        mend = world.network.split([one, two, standby], [leader, other, *system.ensemble.nodes])
+        world.expect("a detour", lambda: routed_to(system) is standby, within=0.5 * LEASE)
+        if restarts:
+            one.crash()
+            two.crash()
+            one.start()
+        world.expect("the route to come back", lambda: routed_to(system) is leader, within=LEASE + 5)
+        world.run(2 * LEASE)
+        assert routed_to(system) is system.referee.leader() is leader
+        mend()
+
+
+@each_seed
+def test_a_replica_without_the_store_leaves_the_slices_on_a_standby_that_knows_the_successor(seed):
+    with group(seed) as (world, system, one, two):
+        two.crash()
+        leader, mend = await_detour(world, system)
+        reconnect = world.network.split([one], system.ensemble.nodes)
+        standby = routed_to(system)
+        world.run(LEASE + 8)
+        assert one.tracker.in_doubt
+        world.check(routed_to(system) is standby is not leader, "progress", "the slices are back on the dead leader")
+        reconnect()
+        mend()
+
+
 CUT_OFF = test_a_replica_that_is_cut_off_or_whose_leader_answers_moves_nothing
 GUARDS = {
     "order of pulses": (
@@ -148,6 +181,11 @@ GUARDS = {
         edit(Suspicion, "_find_standby", "answer.renewals > self.sighting.renewals", "False"),
         "quiet",
         CUT_OFF,
+    ),
+    "question whether a standby knows a later tenure": (
+        edit(suspicion, "find_stranded", " and answer.renewals is not None", ""),
+        "progress",
+        test_a_replica_without_the_store_leaves_the_slices_on_a_standby_that_knows_the_successor,
     ),
 }
 

@@ -7,9 +7,9 @@ from tenure.common import clock
 from tenure.common.durations import millis
 from tenure.controller import metrics
 from tenure.controller.groups import lookups, objects
-from tenure.controller.groups.routing import marks
-from tenure.controller.groups.routing.core import Mark, Route
-from tenure.controller.groups.routing.evidence import GRACE, Tracker
+from tenure.controller.groups.routing import marks, suspicion
+from tenure.controller.groups.routing.core import Mark, PodId, Route
+from tenure.controller.groups.routing.evidence import ASK_PERIOD, ASK_TIMEOUT, GRACE, Tracker
 from tenure.controller.groups.routing.writer import Goal, RouteWriter
 from tenure.controller.runtime import kinds
 from tenure.controller.runtime.context import OperatorContext
@@ -46,6 +46,7 @@ class ElectionRouter:
         self._counted_token: int | None = None
         self._drained = Route()  # the newest route whose former leaders need not stay in the slices
         self._detour = Route(), 0.0  # the newest route that had one, and when that was last seen
+        self._stranded: frozenset[PodId] = frozenset()
         self._pod_missing: tuple[Route, float] | None = None  # a route, and since when its pod has been missing
 
     async def route(self, group: Obj, tracker: Tracker, store: Store | None) -> float | None:
@@ -65,6 +66,7 @@ class ElectionRouter:
             promoting=tracker.promoting,
             sighting=tracker.suspicion.sighting,
             may_wait=wait_left > 0,
+            stranded=self._stranded if tracker.in_doubt else frozenset(),
         )
         writer = RouteWriter(self._context, group, self._election, goal, self._turn)
         try:
@@ -77,11 +79,16 @@ class ElectionRouter:
             if writer.met_detour:
                 self._detour, self._drained = (goal.route, clock.now()), Route()
         self._set_refusal(None)
+        self._stranded = frozenset()
         if writer.waits:
             return wait_left
         self._count(group, goal.route, writer.finished_at - since)
         if store and not kinds.deleting(group):
             await self._end_unroutable_tenure(group, goal.route, store)
+        if tracker.in_doubt and writer.standbys:
+            token = objects.route_in_status(group, self._election).token
+            self._stranded = await suspicion.find_stranded(writer.standbys, self._election, token, ASK_TIMEOUT)
+            return RENEWAL_POLL if self._stranded else ASK_PERIOD
         # The tracker reports a renewal only if the suspicion was its own, and not another replica's.
         return RENEWAL_POLL if writer.met_detour else drain_left
 

@@ -1,11 +1,12 @@
 """Notices that a leader may have died, long before its lease runs out, and finds a standby to route to meanwhile.
 
 A wrong suspicion fails nothing, because the standby's gate forwards to the leader. It costs two writes to each slice.
+The exception is a standby that is cut off together with this replica: see `find_stranded`.
 """
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from tenure.controller.groups.routing import testimony
 from tenure.controller.groups.routing.core import PodId, Sighting
@@ -87,3 +88,14 @@ class Suspicion:
     async def _ask(self, address: str, pod: PodId, record: Record) -> testimony.Testimony | None:
         timeout = max(ANSWER_WITHIN * record.lease_ms / 1000, LEAST_ANSWER_TIME)
         return await testimony.ask(address, pod, self._election, record.token, timeout)
+
+
+async def find_stranded(standbys: Mapping[PodId, str], election: str, token: int, timeout: float) -> frozenset[PodId]:
+    """Those whose newest record still has the token, long after its lease should have run out.
+
+    Such a standby has not won and knows no winner. It may be cut off from a leader that lives, and a replica that is
+    cut off with it will never see the renewal that ends the detour.
+    """
+    asking = (testimony.ask(address, pod, election, token, timeout) for pod, address in standbys.items())
+    answers = zip(standbys, await asyncio.gather(*asking), strict=True)
+    return frozenset(pod for pod, answer in answers if answer and answer.renewals is not None)

@@ -35,6 +35,7 @@ class Goal:
     promoting: Route | None = None  # the holder in `record`, while its app is not promoted yet
     sighting: Sighting = NO_SIGHTING
     may_wait: bool = False
+    stranded: frozenset[PodId] = frozenset()  # standbys that have come to know no later tenure, so their detour ends
 
 
 class RouteWriter:
@@ -48,6 +49,7 @@ class RouteWriter:
         self.finished_at = 0.0
         self.waits = False  # it stopped short of the goal, as `may_wait` allowed
         self.met_detour = False  # a slice of the goal's route was marked as suspected
+        self.standbys: dict[PodId, str] = {}  # to which slices lead under the token in status, with their addresses
         self._context = context
         self._group = group
         self._uid = kinds.uid_of(group)
@@ -102,12 +104,15 @@ class RouteWriter:
                 if marks.pulse_of(held, self._election).suspected:
                     self.met_detour |= marks.mark_of(held, self._election) == self._goal.route.mark
         status = objects.route_in_status(group, self._election)
+        slice_views = [self._slice_view(*each, status) for each in self._slices.values()]
+        standbys = (each.standby for each in slice_views if each.mark == status.mark)
+        self.standbys = {pod: self._pods[pod].address for pod in standbys if pod}
         return routing.View(
             group_uid=kinds.uid_of(group),
             version=kinds.version_of(group),
             status=status,
             pods={id_: self._pod_view(pod) for id_, pod in self._pods.items()},
-            slices=[self._slice_view(*each, status) for each in self._slices.values()],
+            slices=slice_views,
             gone=frozenset(self._gone),
             retired=kinds.deleting(group) or self._election not in objects.spec_of(group).election_names,
             fresh=self._fresh,
@@ -140,7 +145,7 @@ class RouteWriter:
         )
 
     def _can_stand_by(self, target: Target, pod: PodId | None, status: Route) -> bool:
-        if pod is None or status.pod is None or pod == status.pod:
+        if pod is None or status.pod is None or pod == status.pod or pod in self._goal.stranded:
             return False
         standby, leader = self._pods.get(pod), self._pods.get(status.pod)
         return bool(standby and leader and slices.can_stand_by(self._group, target, standby, leader))
