@@ -58,8 +58,9 @@ linters:
 	grep -rIlE '^#(!/usr/bin/env | shellcheck shell=)bash' hack .ci | xargs nice shellcheck -x
 	actionlint .github/workflows/*.yaml
 
+# At its priority a simulation may get almost no CPU until the integration tests have ended, so its limit outlasts them.
 unit:
-	nice -n 5 $(PYTEST) -n 2 $(BY_GROUP) tests/unit tests/simulation
+	nice -n 5 $(PYTEST) --timeout 1200 -n 2 $(BY_GROUP) tests/unit tests/simulation
 
 integration:
 	$(PYTEST) -n $(WORKERS) $(BY_GROUP) tests/integration
