@@ -29,9 +29,11 @@ class Replica:
         (installed,) = operator["spec"]["template"]["spec"]["containers"]
         env = {each["name"]: each.get("value", "") for each in installed["env"]}
         env |= {"TENURE_WEBHOOK": "", "TENURE_WATCH_NAMESPACES": world.namespace, "KUBECONFIG": "/config/file"}
+        env |= {"TENURE_SHARED_ENSEMBLE": ""}  # that is in a namespace which this replica does not serve
         world.kube.create("ServiceAccount", "replica")
         role, account = operator["metadata"]["name"], f"{world.namespace}:replica"
         world.kubectl("create", "rolebinding", "replica", "--clusterrole", role, "--serviceaccount", account)
+        _let_read_labels(world, f"{role}-labels")
         world.kube.create("ConfigMap", "replica", data={"file": json.dumps(KUBECONFIG)})
         container = {
             "name": "operator",
@@ -68,6 +70,21 @@ class Replica:
             return time.monotonic() - first_seen.setdefault(state, time.monotonic()) > seconds
 
         wait_for(quiet, f"{seconds} s with no request and no log line", 5 * seconds, 1)
+
+
+def _let_read_labels(world, role):
+    """Of Nodes and Namespaces, as the chart does. The namespace owns the binding, so that they go together."""
+    uid = world.kube.get("Namespace", world.namespace)["metadata"]["uid"]
+    owner = {"apiVersion": "v1", "kind": "Namespace", "name": world.namespace, "uid": uid}
+    world.apply(
+        {
+            "apiVersion": "rbac.authorization.k8s.io/v1",
+            "kind": "ClusterRoleBinding",
+            "metadata": {"name": world.namespace, "ownerReferences": [owner]},
+            "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": role},
+            "subjects": [{"kind": "ServiceAccount", "name": "replica", "namespace": world.namespace}],
+        }
+    )
 
 
 def ask_for(world, pod):
